@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.26)
+project(dlops VERSION 0.1.0 LANGUAGES C CXX ASM)
+
+set(DLOPS_TARGETS "all" CACHE STRING "GPU targets, families or vendors to embed; all; or none")
+option(DLOPS_PYTHON "Build the Python module" ON)
+option(DLOPS_IN_PLACE "Write the libraries into the checkout's dlops/ package" OFF)
+option(DLOPS_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${DLOPS_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+if(DLOPS_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+endif()
+
+# Finds a folder inside an installed Python package, without importing the package.
+function(dlops_package_folder variable package folder distribution)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT root OR NOT EXISTS "${root}/${folder}")
+    message(FATAL_ERROR "The build needs headers from ${distribution}: pip install ${distribution}")
+  endif()
+  set(${variable} "${root}/${folder}" PARENT_SCOPE)
+endfunction()
+
+dlops_package_folder(DLPACK_INCLUDE_DIR tvm_ffi 3rdparty/dlpack/include apache-tvm-ffi)
+
+# The script has its own cache, and rewrites its outputs only if they change.
+set(DLOPS_KERNEL_DIR "${CMAKE_CURRENT_BINARY_DIR}/kernels")
+set(kernel_outputs "${DLOPS_KERNEL_DIR}/images.bin" "${DLOPS_KERNEL_DIR}/manifest.txt")
+file(GLOB_RECURSE kernel_inputs CONFIGURE_DEPENDS src_hip/*.h dlops/kernelsets/*.py dlops/codegen/*.py)
+add_custom_command(
+  OUTPUT ${kernel_outputs}
+  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/build_kernels.py"
+          --targets "${DLOPS_TARGETS}" --output "${DLOPS_KERNEL_DIR}"
+  DEPENDS ${kernel_inputs}
+  COMMENT "Compiling GPU kernels for: ${DLOPS_TARGETS}"
+  VERBATIM)
+configure_file(cmake/embed_kernels.S.in embed_kernels.S)
+set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/embed_kernels.S"
+                            PROPERTIES OBJECT_DEPENDS "${kernel_outputs}")
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
+     bindings/api/*.cpp bindings/core/*.cpp bindings/gpu/*.cpp bindings/ops/*.cpp
+     bindings/planning/*.cpp)
+add_library(dlops SHARED ${library_sources} "${CMAKE_CURRENT_BINARY_DIR}/embed_kernels.S")
+target_include_directories(dlops PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/bindings/include>"
+                                 PRIVATE bindings src_hip)
+target_include_directories(dlops SYSTEM PUBLIC "$<BUILD_INTERFACE:${DLPACK_INCLUDE_DIR}>")
+target_compile_definitions(dlops PRIVATE DLOPS_VERSION="${PROJECT_VERSION}")
+target_link_libraries(dlops PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(dlops PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+if(DLOPS_IN_PLACE)
+  set_target_properties(dlops PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/dlops/lib")
+endif()
+
+add_subdirectory(src_cpu)
+if(DLOPS_PYTHON)
+  add_subdirectory(bindings/python)
+endif()

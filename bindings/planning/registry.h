@@ -1,0 +1,49 @@
+// Every kernel instance that the library holds, by target.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "planning/device.h"
+
+namespace dlops {
+
+// One GPU function of an instance.
+struct Entry {
+  std::string role, symbol;
+  int threads = 0, lds_bytes = 0;
+};
+
+// Instances are never removed, so pointers to them stay valid.
+struct Instance {
+  std::string name;
+  std::string algorithm;  // which planner serves it
+  std::vector<std::string> ops;
+  std::vector<DType> dtypes;
+  std::map<std::string, int, std::less<>> knobs;
+  std::vector<Entry> entries;
+  std::string_view image;  // the code object for this target; empty on the CPU
+
+  int knob(std::string_view key) const;
+  const Entry& entry(std::string_view role) const;
+  bool serves(std::string_view op, DType dtype) const;
+  // Validates the others, and is chosen only by `kernel="reference"` or by name.
+  bool is_reference() const { return algorithm.starts_with("reference"); }
+};
+
+// For a name that some kernel set was compiled for, or "cpu"; null for any other.
+const TargetFigures* find_target(std::string_view name);
+std::vector<std::string> target_names();
+std::vector<const Instance*> instances_for(std::string_view target);
+
+void register_kernels(std::string manifest, std::string images);
+
+// Rises with every registration, so that caches of plans can tell that they are stale.
+u64 registry_generation();
+
+// Defined by the CPU back end: the instances that this processor can run.
+std::vector<Instance> cpu_instances();
+
+}  // namespace dlops

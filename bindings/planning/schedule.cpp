@@ -1,0 +1,120 @@
+#include "planning/schedule.h"
+
+#include "core/error.h"
+#include "gpu/runtime.h"
+#include "planning/select.h"
+
+namespace dlops {
+namespace {
+
+constexpr double kLaunchSeconds = 2e-6;
+constexpr i64 kScratchGranule = 256;
+
+i64 checked_product(i64 a, i64 b) {
+  i64 product;
+  if (__builtin_mul_overflow(a, b, &product) || product > i64{1} << 60) {
+    fail(DLOPS_ERROR_OUT_OF_MEMORY,
+         "the call needs over 2^60 bytes of scratch; use smaller tensors");
+  }
+  return product;
+}
+
+Extents with_channels_rounded(Extents shape, int multiple) {
+  shape[kC] = round_up(shape[kC], multiple);
+  return shape;
+}
+
+}  // namespace
+
+void Schedule::load() {
+  for (Step& step : steps) {
+    if (step.instance == nullptr) continue;
+    step.function = device->runtime->function(device->id.device_id, *step.instance, *step.entry);
+  }
+}
+
+void Schedule::run(const RunContext& context) const {
+  if (device->is_cpu()) {
+    for (const Step& step : steps) step.body(context, nullptr);
+  } else {
+    device->runtime->launch(device->id.device_id, steps, context);
+  }
+}
+
+Builder::Builder(const Device& device, const Instance* instance) {
+  schedule_.device = &device;
+  schedule_.instance = instance;
+}
+
+Buffer Builder::scratch(i64 bytes) {
+  const i64 offset = round_up(schedule_.scratch_bytes, kScratchGranule);
+  schedule_.scratch_bytes = checked_product(offset + bytes, 1);
+  return {Buffer::kScratch, offset};
+}
+
+View Builder::temporary(const char* name, DType dtype, const Extents& shape,
+                        const AxisOrder& order) {
+  View view;
+  view.name = name;
+  view.dtype = dtype;
+  view.shape = shape;
+  i64 elements = 1;
+  for (int position = kAxes - 1; position >= 0; --position) {
+    const int axis = order[position];
+    view.stride[axis] = shape[axis] > 1 ? elements : 0;
+    elements = checked_product(elements, shape[axis]);
+  }
+  view.buffer = scratch(checked_product(elements, size_of(dtype)));
+  return view;
+}
+
+View Builder::repacked(const View& input, const AxisOrder& order, const char* why,
+                       int channel_multiple) {
+  const View copy = temporary(input.name, input.dtype,
+                              with_channels_rounded(input.shape, channel_multiple), order);
+  if (copy.elements() == 0) return copy;
+  schedule_.copies.push_back(std::string(input.name) + ": " + why);
+  delegate(Copy{input, copy});
+  return copy;
+}
+
+View Builder::staged(const View& output, const AxisOrder& order, const char* why,
+                     int channel_multiple) {
+  schedule_.copies.push_back(std::string(output.name) + ": " + why);
+  return temporary(output.name, output.dtype, with_channels_rounded(output.shape, channel_multiple),
+                   order);
+}
+
+void Builder::write_back(const View& staged, const View& output) {
+  delegate(Copy{staged.slice(kC, 0, output.shape[kC]), output});
+}
+
+void Builder::delegate(const Problem& part) {
+  const Instance* const outer = schedule_.instance;
+  const bool as_reference = outer != nullptr && outer->is_reference();
+  schedule_.instance = &select(part, device(), as_reference ? "reference" : "");
+  plan_with(part, *this);
+  schedule_.instance = outer;
+}
+
+void Builder::compute(double seconds, std::function<void(const RunContext&)> work) {
+  Step step;
+  step.body = [work = std::move(work)](const RunContext& context, void*) { work(context); };
+  schedule_.steps.push_back(std::move(step));
+  schedule_.estimated_seconds += seconds;
+}
+
+void Builder::add_launch(std::string_view role, Grid grid, double seconds, int argument_bytes,
+                         std::function<void(const RunContext&, void*)> body) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  const Entry& entry = instance().entry(role);
+  // HIP counts a grid in threads, in 32 bits.
+  if (grid.x > 0xffffffffL / entry.threads || grid.y > 65535 || grid.z > 65535) {
+    fail(DLOPS_ERROR_UNSUPPORTED, "it needs a grid of ", grid.x, " x ", grid.y, " x ", grid.z,
+         " blocks, more than one launch holds");
+  }
+  schedule_.steps.push_back({std::move(body), &instance(), &entry, grid, argument_bytes, nullptr});
+  schedule_.estimated_seconds += seconds + kLaunchSeconds;
+}
+
+}  // namespace dlops

@@ -1,0 +1,1 @@
+"""Convolution and normalisation for any DLPack tensor."""

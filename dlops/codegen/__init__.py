@@ -1,0 +1,1 @@
+"""Turns declared kernel sets into code objects and the registry's manifest."""

@@ -1,0 +1,63 @@
+"""The text that describes code objects to the registry (bindings/planning/registry.cpp)."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ..kernelsets import TARGETS, Target
+from .units import SIMDS_PER_COMPUTE_UNIT, Unit
+
+IMAGE_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class CompiledUnit:
+    unit: Unit
+    images: Mapping[str, bytes]  # by target
+
+
+def _target_line(target: Target) -> str:
+    family, hertz = target.family, round(target.gigahertz * 1e9)
+    fields = (
+        target.name,
+        family.name,
+        family.wave_size,
+        target.compute_units,
+        family.threads_per_unit,
+        family.lds_per_unit,
+        target.registers_per_lane * family.wave_size * SIMDS_PER_COMPUTE_UNIT,
+        family.matrix_flops_per_clock * hertz,
+        family.vector_flops_per_clock * hertz,
+        target.gigabytes_per_second * 10**9,
+        target.cache_bytes,
+    )
+    return "target " + " ".join(map(str, fields))
+
+
+def _instance_lines(unit: Unit) -> Iterator[str]:
+    for instance in unit.instances():
+        config = instance.config
+        knobs = " ".join(f"{name} {value}" for name, value in instance.knobs.items())
+        yield (
+            f"instance {instance.name} {config.algorithm} {','.join(config.ops())} "
+            f"{','.join(unit.dtypes)} {knobs}"
+        )
+        for entry in instance.entries:
+            yield f"entry {entry.role} {instance.symbol(entry)} {entry.threads} {entry.lds_bytes}"
+
+
+def pack(
+    compiled: Iterable[CompiledUnit], targets: Mapping[str, Target] = TARGETS
+) -> tuple[str, bytes]:
+    """The manifest, and the images in one buffer: what `dlops_register_kernels` takes."""
+    lines: list[str] = []
+    images = bytearray()
+    used: dict[str, Target] = {}
+    for item in compiled:
+        lines.append(f"unit {item.unit.name}")
+        for name, image in item.images.items():
+            used[name] = targets[name]
+            images += bytes(-len(images) % IMAGE_ALIGNMENT)
+            lines.append(f"image {name} {len(images)} {len(image)}")
+            images += image
+        lines += _instance_lines(item.unit)
+    return "\n".join([*map(_target_line, used.values()), *lines, ""]), bytes(images)

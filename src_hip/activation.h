@@ -1,0 +1,68 @@
+// Activations and their derivatives in float32. AMD has no device library here, so erf is our own.
+#pragma once
+
+#include "arch/device.h"
+
+namespace dlops {
+
+DLOPS_DEVICE float fast_exp(float x) { return fast_exp2(x * 1.4426950409f); }
+DLOPS_DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp(-x)); }
+
+// The normal distribution function, from Abramowitz and Stegun 7.1.26: absolute error below 1e-7.
+DLOPS_DEVICE float normal_cdf(float x) {
+  const float t = fast_reciprocal(1.f + 0.2316418883f * (x < 0.f ? -x : x));
+  const float series =
+      0.127414796f +
+      t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f)));
+  const float tail = t * series * fast_exp(-0.5f * x * x);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), with 2u = x * (linear + cubic * x^2).
+inline constexpr float kGeluLinear = 1.5957691216f, kGeluCubic = 0.0713548163f;
+
+template <Activation kKind>
+DLOPS_DEVICE float activate(float x) {
+  if constexpr (kKind == Activation::relu) return x < 0.f ? 0.f : x;  // keeps a NaN
+  if constexpr (kKind == Activation::silu) return x * sigmoid(x);
+  if constexpr (kKind == Activation::gelu) return x * normal_cdf(x);
+  if constexpr (kKind == Activation::gelu_tanh) {
+    return x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+  }
+  return x;
+}
+
+template <Activation kKind>
+DLOPS_DEVICE float activation_slope(float x) {
+  if constexpr (kKind == Activation::relu) return x > 0.f ? 1.f : 0.f;
+  if constexpr (kKind == Activation::silu) {
+    const float gate = sigmoid(x);
+    return gate * (1.f + x * (1.f - gate));
+  }
+  if constexpr (kKind == Activation::gelu) {
+    return normal_cdf(x) + x * 0.3989422804f * fast_exp(-0.5f * x * x);
+  }
+  if constexpr (kKind == Activation::gelu_tanh) {
+    const float gate = sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+    return gate + x * gate * (1.f - gate) * (kGeluLinear + 3.f * kGeluCubic * x * x);
+  }
+  return 1.f;
+}
+
+template <Activation kKind, int kCount>
+DLOPS_DEVICE void activate_each(float (&values)[kCount]) {
+  DLOPS_UNROLL
+  for (int index = 0; index < kCount; ++index) values[index] = activate<kKind>(values[index]);
+}
+
+// One uniform branch for a whole array.
+template <int kCount>
+DLOPS_DEVICE void activate_all(Activation kind, float (&values)[kCount]) {
+  if (kind == Activation::none) return;
+  if (kind == Activation::silu) return activate_each<Activation::silu>(values);
+  if (kind == Activation::relu) return activate_each<Activation::relu>(values);
+  if (kind == Activation::gelu) return activate_each<Activation::gelu>(values);
+  activate_each<Activation::gelu_tanh>(values);
+}
+
+}  // namespace dlops
