@@ -1,0 +1,49 @@
+"""Every op in NumPy float64, with the signatures of the real ones.
+
+These functions share no code with the library, so that they can judge it. They take anything that
+converts to a NumPy array, assume that it is valid, and ignore `stream` and `kernel`.
+"""
+
+from .comfy import fp16_conv3d, group_norm_silu_pad3d, group_norm_stats3d
+from .convolution import (
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_backward_data,
+    conv_backward_weight,
+    conv_transpose,
+)
+from .normalisation import (
+    batch_norm,
+    batch_norm_backward,
+    batch_norm_training,
+    group_norm,
+    group_norm_backward,
+    group_norm_stats,
+    merge_stats,
+    rms_norm,
+    rms_norm_backward,
+)
+
+__all__ = [
+    "batch_norm",
+    "batch_norm_backward",
+    "batch_norm_training",
+    "conv",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "conv_transpose",
+    "fp16_conv3d",
+    "group_norm",
+    "group_norm_backward",
+    "group_norm_silu_pad3d",
+    "group_norm_stats",
+    "group_norm_stats3d",
+    "merge_stats",
+    "rms_norm",
+    "rms_norm_backward",
+]
