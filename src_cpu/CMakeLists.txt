@@ -1,0 +1,23 @@
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER cpu_sources EXCLUDE REGEX "/simd/[^/]*$")
+target_sources(dlops PRIVATE ${cpu_sources})
+target_include_directories(dlops PRIVATE "${PROJECT_SOURCE_DIR}")
+# The pool's threads outlive a dlclose.
+target_link_options(dlops PRIVATE "LINKER:-z,nodelete")
+
+# Compiles the inner loops for one instruction set. Without contraction, a value is rounded in the
+# same way wherever it lies in a tile.
+function(dlops_cpu_isa name table)
+  add_library(dlops_${name} OBJECT simd/kernels.cpp)
+  target_include_directories(dlops_${name} PRIVATE "${PROJECT_SOURCE_DIR}" ../src_hip)
+  target_compile_definitions(dlops_${name} PRIVATE DLOPS_ISA="${name}" DLOPS_ISA_TABLE=${table})
+  target_compile_options(dlops_${name} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  target_sources(dlops PRIVATE $<TARGET_OBJECTS:dlops_${name}>)
+endfunction()
+
+dlops_cpu_isa(portable kPortableKernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  dlops_cpu_isa(avx2 kAvx2Kernels -mavx2 -mfma -mf16c -mtune=haswell)
+  dlops_cpu_isa(avx512 kAvx512Kernels -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c
+                -mtune=icelake-server)
+endif()

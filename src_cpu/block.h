@@ -1,0 +1,63 @@
+// Boxes of strided memory, and the copy that converts, gathers and transposes them.
+#pragma once
+
+#include "planning/schedule.h"
+#include "src_cpu/kernels.h"
+
+namespace dlops::cpu {
+
+inline constexpr Extents kOneElement{1, 1, 1, 1, 1, 1};
+
+inline i64 product(const Extents& extents) {
+  i64 result = 1;
+  for (const i64 extent : extents) result *= extent;
+  return result;
+}
+
+Extents dense_strides(const Extents& shape, const AxisOrder& order);
+
+// A view at its address.
+struct Block {
+  void* data;
+  DType dtype;
+  Extents stride;
+
+  Block(void* data, DType dtype, const Extents& stride)
+      : data(data), dtype(dtype), stride(stride) {}
+  Block(float* data, const Extents& stride) : Block(data, DType::f32, stride) {}
+  Block(const RunContext& context, const View& view)
+      : Block(context.address(view), view.dtype, view.stride) {}
+
+  Block moved(int axis, i64 steps) const {
+    return {static_cast<char*>(data) + steps * stride[axis] * size_of(dtype), dtype, stride};
+  }
+  Block at(const Extents& origin) const {
+    i64 offset = 0;
+    for (int axis = 0; axis < kAxes; ++axis) offset += origin[axis] * stride[axis];
+    return {static_cast<char*>(data) + offset * size_of(dtype), dtype, stride};
+  }
+};
+
+struct Box {
+  Extents origin, shape;
+};
+
+// A shape cut into boxes, numbered with the last axis fastest. Those at the far ends are smaller.
+struct Tiling {
+  Extents shape = kOneElement, tile = kOneElement;
+
+  i64 count(int axis) const { return ceil_div(shape[axis], tile[axis]); }
+  i64 count() const;
+  Box box(i64 index) const;
+};
+
+// The length of the fewest equal pieces of at most `limit` that cover `extent`.
+inline i64 even_piece(i64 extent, i64 limit) {
+  return extent > 0 ? ceil_div(extent, ceil_div(extent, std::max<i64>(limit, 1))) : 1;
+}
+
+// `from` and `to` share no element.
+void copy_block(const Kernels& kernels, const Block& from, const Block& to, const Extents& shape);
+void fill_block(const Kernels& kernels, float value, const Block& to, const Extents& shape);
+
+}  // namespace dlops::cpu

@@ -1,0 +1,73 @@
+// Steps of a schedule that run on the thread pool.
+#pragma once
+
+#include <cstdint>
+
+#include "src_cpu/instances.h"
+#include "src_cpu/thread_pool.h"
+
+namespace dlops::cpu {
+
+// Work is cut by shape alone, never by the thread count, into about this many tasks or more.
+inline constexpr i64 kEnoughTasks = 128;
+
+// The arrays of a task's private memory.
+class MemoryLayout {
+ public:
+  template <class T>
+  struct Array {
+    i64 offset = 0;
+    T* in(char* memory) const { return reinterpret_cast<T*>(memory + offset); }
+  };
+
+  template <class T>
+  Array<T> add(i64 count) {
+    const Array<T> array{bytes_};
+    bytes_ += round_up(count * i64{sizeof(T)}, kCacheLine);
+    return array;
+  }
+  i64 bytes() const { return bytes_; }
+
+ private:
+  i64 bytes_ = 0;
+};
+
+// Scratch that starts on a cache line, so that no vector straddles two.
+class AlignedScratch {
+ public:
+  AlignedScratch() = default;
+  AlignedScratch(Builder& builder, i64 bytes) {
+    if (bytes > 0) buffer_ = builder.scratch(bytes + kCacheLine);
+  }
+
+  template <class T>
+  T* in(const RunContext& context) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(context.address(buffer_));
+    return reinterpret_cast<T*>(round_up(address, kCacheLine));
+  }
+
+ private:
+  Buffer buffer_;
+};
+
+struct Work {
+  i64 tasks = 0;
+  double cycles = 0;  // of all tasks, on one core
+  i64 memory_bytes = 0;
+};
+
+// Appends a step that calls `task(context, index, memory)` once for each index.
+template <class Task>
+void parallel_step(Builder& builder, const Work& work, Task task) {
+  constexpr double kCyclesPerSecond = 3e9;
+  const AlignedScratch callers_memory(builder, work.memory_bytes);
+  builder.compute(work.cycles / kCyclesPerSecond, [=](const RunContext& context) {
+    const auto bound = [&](i64 index, char* memory) { task(context, index, memory); };
+    const auto call = [](const void* closure, i64 index, char* memory) {
+      (*static_cast<decltype(&bound)>(closure))(index, memory);
+    };
+    run_tasks({work.tasks, call, &bound, work.memory_bytes}, callers_memory.in<char>(context));
+  });
+}
+
+}  // namespace dlops::cpu

@@ -1,0 +1,217 @@
+#include "src_cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "core/error.h"
+
+namespace dlops::cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// Long enough to bridge the steps of an op, and back-to-back calls from Python.
+constexpr std::chrono::microseconds kSpinTime{100};
+
+int usable_cores() {
+  cpu_set_t allowed;
+  i64 cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                  ? CPU_COUNT(&allowed)
+                  : std::thread::hardware_concurrency();
+  // A container's quota, which affinity does not show.
+  i64 quota = 0, period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = std::min(cores, ceil_div(quota, period));
+  }
+  return std::clamp<i64>(cores, 1, kMaxThreads);
+}
+
+int default_threads() {
+  const char* text = std::getenv("DLOPS_NUM_THREADS");
+  if (text == nullptr || *text == '\0') return usable_cores();
+  char* end = nullptr;
+  const long threads = std::strtol(text, &end, 10);
+  if (*end == '\0' && threads >= 0 && threads <= kMaxThreads) {
+    return threads > 0 ? threads : usable_cores();
+  }
+  std::fprintf(stderr, "dlops: ignoring DLOPS_NUM_THREADS='%s'; set it to a number from 1 to %d\n",
+               text, kMaxThreads);
+  return usable_cores();
+}
+
+std::atomic<int> chosen_threads{0};
+
+int thread_count() {
+  int threads = chosen_threads;
+  if (threads == 0) chosen_threads.compare_exchange_strong(threads, default_threads());
+  return threads > 0 ? threads : thread_count();
+}
+
+// Whether `ready` came true within the spin time.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (!ready()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+  return true;
+}
+
+class Job {
+ public:
+  explicit Job(const Tasks& tasks) : tasks_(tasks) {}
+
+  bool run_next(char* memory) {
+    const i64 index = next_.fetch_add(1, std::memory_order_relaxed);
+    if (index >= tasks_.count) return false;
+    tasks_.run(tasks_.closure, index, memory);
+    return true;
+  }
+
+  int helpers = 0;
+  std::fenv_t environment;  // the caller's rounding and flush-to-zero modes
+
+ private:
+  const Tasks& tasks_;
+  alignas(kCacheLine) std::atomic<i64> next_{0};
+};
+
+class Worker {
+ public:
+  void wake() {
+    called_ = true;
+    if (!asleep_) return;
+    const std::lock_guard lock(mutex_);
+    bell_.notify_one();
+  }
+
+  void wait() {
+    if (!spin_until([this] { return called_.load(); })) {
+      std::unique_lock lock(mutex_);
+      asleep_ = true;
+      bell_.wait(lock, [this] { return called_.load(); });
+      asleep_ = false;
+    }
+    called_ = false;
+  }
+
+  alignas(kCacheLine) char memory[kWorkerMemoryBytes];
+
+ private:
+  std::atomic<bool> called_{false}, asleep_{false};
+  std::mutex mutex_;
+  std::condition_variable bell_;
+};
+
+// Never destroyed: its threads sleep through the exit of the process.
+class Pool {
+ public:
+  // False if another caller has the pool.
+  bool try_finish(Job& job, int helpers, char* memory) {
+    if (taken_.exchange(true)) return false;
+    grow(helpers);
+    job.helpers = std::min(helpers, size_);
+    std::fegetenv(&job.environment);
+    job_ = &job;
+    wake_children(-1, job);
+    while (job.run_next(memory)) {
+    }
+    // A worker that wakes from now on finds no job, so nobody waits for a late one.
+    job_ = nullptr;
+    const auto left = [this] { return inside_ == 0; };
+    while (!spin_until(left)) std::this_thread::yield();
+    taken_ = false;
+    return true;
+  }
+
+ private:
+  void grow(int size) {
+    try {
+      for (; size_ < size; ++size_) {
+        workers_[size_] = std::make_unique_for_overwrite<Worker>();
+        std::thread([this, index = size_] { serve(index); }).detach();
+      }
+    } catch (const std::exception&) {
+      // The system has no more threads to give. Fewer compute the same result.
+    }
+  }
+
+  // Waking takes a system call, so workers pass it on as a tree.
+  void wake_children(int parent, const Job& job) {
+    constexpr int kChildren = 4;
+    const int first = (parent + 1) * kChildren;
+    for (int child = first; child < std::min(first + kChildren, job.helpers); ++child) {
+      workers_[child]->wake();
+    }
+  }
+
+  [[noreturn]] void serve(int index) {
+    pthread_setname_np(pthread_self(), "dlops");
+    Worker& worker = *workers_[index];
+    for (;;) {
+      worker.wait();
+      ++inside_;
+      if (Job* job = job_; job != nullptr && index < job->helpers) {
+        wake_children(index, *job);
+        std::fesetenv(&job->environment);
+        while (job->run_next(worker.memory)) {
+        }
+      }
+      --inside_;
+    }
+  }
+
+  std::atomic<bool> taken_{false};
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<int> inside_{0};
+  int size_ = 0;
+  std::array<std::unique_ptr<Worker>, kMaxThreads> workers_;
+};
+
+// A forked child has none of the threads, so it abandons the pool and starts its own.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
+
+}  // namespace
+
+void run_tasks(const Tasks& tasks, char* memory) {
+  const int helpers = std::min<i64>(thread_count(), tasks.count) - 1;
+  const bool shared = helpers > 0 && tasks.memory_bytes <= kWorkerMemoryBytes;
+  Job job(tasks);
+  do {
+    if (shared && pool->try_finish(job, helpers, memory)) return;
+  } while (job.run_next(memory));
+}
+
+}  // namespace dlops::cpu
+
+dlops_status dlops_set_num_threads(int32_t threads) {
+  using namespace dlops;
+  return guarded([threads] {
+    if (threads < 0 || threads > cpu::kMaxThreads) {
+      fail(DLOPS_ERROR_VALUE, "threads is ", threads, "; pass 1 to ", cpu::kMaxThreads,
+           ", or 0 for the default");
+    }
+    cpu::chosen_threads = threads;
+  });
+}
+
+int32_t dlops_get_num_threads(void) { return dlops::cpu::thread_count(); }
