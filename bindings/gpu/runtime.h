@@ -10,8 +10,7 @@ namespace dlops {
 
 struct DeviceProperties {
   std::string product;
-  // The most specific name first: {"gfx942"}, {"sm_90a", "compute_80"}, {"sm_80", "compute_80"}.
-  std::vector<std::string> targets;
+  std::string architecture;  // as the runtime spells it: "gfx942:sramecc+:xnack-", "sm_89"
   int compute_units = 0;
   i64 memory_bytes = 0;
 };
@@ -51,5 +50,6 @@ class Runtime {
 
 // For kDLCUDA or kDLROCM. Throws, naming what to install, if the library cannot be opened.
 Runtime& runtime_for(DLDeviceType type);
+const char* runtime_name(DLDeviceType type);  // "cuda" or "rocm"
 
 }  // namespace dlops

@@ -34,6 +34,14 @@ struct Device : TargetFigures {
   double memory_seconds(double bytes) const { return bytes / memory_bytes_per_second; }
 };
 
+// What computes on memory of this type: kDLCPU for pinned memory, kDLCUDA for managed. Throws if
+// dlops has no back end for it.
+DLDeviceType processor_of(DLDeviceType memory);
+
+// The registered target whose code an architecture runs, or null: "gfx90a:xnack-" runs "gfx90a",
+// "sm_89" runs "sm_80".
+const TargetFigures* target_for(std::string_view architecture);
+
 // Both results live as long as the library. The first opens the device's runtime if need be.
 const Device& present_device(DLDevice id);
 const Device& absent_device(std::string_view arch);
