@@ -126,7 +126,7 @@ struct Copy {
   View from, to;
 };
 
-// No view of a problem is empty, except a convolution's `x` or `dy` that padding extends.
+// No view of a problem that the checks produce is empty.
 using Problem =
     std::variant<ConvForward, ConvBackwardData, ConvBackwardWeight, GroupNorm, GroupNormStats,
                  MergeStats, GroupNormBackward, RmsNorm, RmsNormBackward, BatchNorm,

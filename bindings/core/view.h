@@ -40,6 +40,18 @@ struct View {
   Extents shape{1, 1, 1, 1, 1, 1};
   Extents stride{};  // in elements; 0 on every axis of extent 1
 
+  static View dense(const char* name, Buffer buffer, DType dtype, const Extents& shape,
+                    const AxisOrder& order) {
+    View view{name, buffer, dtype, kVectorBytes, shape, {}};
+    i64 elements = 1;
+    for (int position = kAxes - 1; position >= 0; --position) {
+      const int axis = order[position];
+      view.stride[axis] = shape[axis] > 1 ? elements : 0;
+      elements *= shape[axis];
+    }
+    return view;
+  }
+
   explicit operator bool() const { return buffer.slot != Buffer::kAbsent; }
   i64 pixels() const { return shape[kD] * shape[kH] * shape[kW]; }  // of one sample
   i64 elements() const { return shape[kN] * shape[kG] * shape[kC] * pixels(); }

@@ -64,7 +64,7 @@ typedef struct {
 
 /* ---- Parameters ----
  * Fill a struct with dlops_params_init, then set what differs. Per-axis arrays hold one entry for
- * each spatial axis of the tensor, outermost first; later entries are ignored. */
+ * each spatial axis of the tensor, in the order D, H, W; later entries are ignored. */
 
 typedef enum {
   DLOPS_OP_CONV = 0,
@@ -109,7 +109,7 @@ typedef struct {
   int64_t before[3];
   int64_t after[3];
   int32_t mode[3]; /* dlops_padding_mode */
-  int32_t same;    /* forward convolution only: pad so that out = ceil(in / stride) */
+  int32_t same;    /* not for conv_transpose or norms: pad so that out = ceil(in / stride) */
 } dlops_padding;
 
 typedef struct {
@@ -377,7 +377,7 @@ DLOPS_API dlops_status dlops_run(const dlops_plan* plan, void* const* pointers, 
 /* ---- The registry ----
  * Functions with a `json` result return text that is valid until the thread's next such call. */
 
-/* [{"name", "algorithm", "ops", "dtype", "targets", "knobs"}]. NULL lists every op or target. */
+/* [{"name", "algorithm", "ops", "dtypes", "targets", "knobs"}]. NULL lists every op or target. */
 DLOPS_API dlops_status dlops_kernels(const char* op, const char* arch, const char** json);
 
 /* The code object that holds a kernel for a target, and its entry points as

@@ -54,18 +54,9 @@ Buffer Builder::scratch(i64 bytes) {
 
 View Builder::temporary(const char* name, DType dtype, const Extents& shape,
                         const AxisOrder& order) {
-  View view;
-  view.name = name;
-  view.dtype = dtype;
-  view.shape = shape;
-  i64 elements = 1;
-  for (int position = kAxes - 1; position >= 0; --position) {
-    const int axis = order[position];
-    view.stride[axis] = shape[axis] > 1 ? elements : 0;
-    elements = checked_product(elements, shape[axis]);
-  }
-  view.buffer = scratch(checked_product(elements, size_of(dtype)));
-  return view;
+  i64 bytes = size_of(dtype);
+  for (const i64 extent : shape) bytes = checked_product(bytes, extent);
+  return View::dense(name, scratch(bytes), dtype, shape, order);
 }
 
 View Builder::repacked(const View& input, const AxisOrder& order, const char* why,

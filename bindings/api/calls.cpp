@@ -1,0 +1,164 @@
+// The C ABI of ops: parameters, inference, plans and runs.
+#include <pthread.h>
+
+#include <chrono>
+
+#include "api/plan.h"
+#include "core/error.h"
+#include "core/lru_cache.h"
+#include "gpu/runtime.h"
+
+namespace dlops {
+namespace {
+
+constexpr size_t kCachedCalls = 4096;
+constexpr int kCpuTimings = 3;
+
+using Results = std::vector<std::optional<dlops_result>>;
+
+struct Caches {
+  LruCache<Results> results{kCachedCalls};
+  LruCache<PlanReference> plans{kCachedCalls};
+
+  static Caches& get() {
+    static Caches& caches = *new Caches;  // outlives every static destructor that calls in
+    return caches;
+  }
+
+  Caches() {
+    const auto unlock = [] {
+      get().plans.mutex().unlock();
+      get().results.mutex().unlock();
+    };
+    pthread_atfork([] { std::lock(get().results.mutex(), get().plans.mutex()); }, unlock, unlock);
+  }
+};
+
+dlops_plan* retained(const PlanReference& plan) {
+  plan->references.fetch_add(1, std::memory_order_relaxed);
+  return plan.get();
+}
+
+dlops_result infer(const Call& call, int slot) {
+  std::optional<dlops_result> found;
+  const auto pick = [&](const Results& results) {
+    if (slot >= 0 && slot < call.count()) found = results[slot];
+  };
+  const std::string_view key = call.key(0);
+  if (!Caches::get().results.find(key, pick)) {
+    Results results = check_call(call).results;
+    pick(results);
+    Caches::get().results.insert(key, std::move(results));
+  }
+  if (!found) {
+    fail(DLOPS_ERROR_VALUE, call.spec().name, ": slot ", slot,
+         " is not a result of this call; pass an output slot of the op's enum");
+  }
+  return *found;
+}
+
+PlanReference plan_for(const Call& call) {
+  PlanReference plan;
+  const std::string_view key = call.key(registry_generation());
+  if (Caches::get().plans.find(key, [&](const PlanReference& hit) { plan.reset(retained(hit)); })) {
+    plan->memory_rules.check_tensors(call);
+    return plan;
+  }
+  const std::string own_key(key);  // planning may call back into the library
+  plan = make_plan(call);
+  Caches::get().plans.insert(own_key, PlanReference(retained(plan)));
+  return plan;
+}
+
+const Schedule& checked_for_run(const dlops_plan* given, void* const* pointers, int count,
+                                const void* scratch, size_t scratch_bytes) {
+  const dlops_plan& plan = required(given, "plan");
+  if (!plan.runnable) {
+    fail(DLOPS_ERROR_VALUE, "the plan was made for arch='", plan.schedule.device->name,
+         "' and cannot run; plan again without arch");
+  }
+  plan.memory_rules.check_pointers(pointers, count);
+  if (const i64 needed = plan.schedule.scratch_bytes; needed > 0) {
+    if (scratch_bytes < static_cast<size_t>(needed)) {
+      fail(DLOPS_ERROR_VALUE, "scratch_bytes is ", scratch_bytes, " and the plan needs ", needed,
+           "; allocate dlops_plan_scratch_bytes(plan)");
+    }
+    plan.memory_rules.check_scratch(pointers, scratch, needed);
+  }
+  return plan.schedule;
+}
+
+// The median of a few timings, like Runtime::time_graph.
+double time_on_host(const std::function<void(void*)>& work) {
+  std::array<double, kCpuTimings> seconds;
+  for (double& taken : seconds) {
+    const auto start = std::chrono::steady_clock::now();
+    work(nullptr);
+    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(seconds);
+  return seconds[kCpuTimings / 2];
+}
+
+}  // namespace
+}  // namespace dlops
+
+using namespace dlops;
+
+const char* dlops_version(void) { return DLOPS_VERSION; }
+int32_t dlops_abi_version(void) { return DLOPS_ABI_VERSION; }
+
+dlops_status dlops_params_init(dlops_op op, void* params, size_t size) {
+  return guarded([=, op = int{op}] { init_params(op, params, size); });
+}
+
+dlops_status dlops_infer(dlops_op op, const void* params, const dlops_tensor* const* tensors,
+                         int32_t count, int32_t slot, dlops_result* result) {
+  return guarded([=, op = int{op}] {
+    required(result, "result") = infer(Call(op, params, tensors, count, false), slot);
+  });
+}
+
+dlops_status dlops_plan_create(dlops_op op, const void* params, const dlops_tensor* const* tensors,
+                               int32_t count, dlops_plan** plan) {
+  return guarded([=, op = int{op}] {
+    required(plan, "plan") = nullptr;
+    *plan = plan_for(Call(op, params, tensors, count, true)).release();
+  });
+}
+
+void dlops_plan_release(dlops_plan* plan) {
+  if (plan && plan->references.fetch_sub(1, std::memory_order_acq_rel) == 1) delete plan;
+}
+
+size_t dlops_plan_scratch_bytes(const dlops_plan* plan) {
+  return plan ? plan->schedule.scratch_bytes : 0;
+}
+
+const char* dlops_plan_describe(const dlops_plan* plan) {
+  return plan ? plan->description.c_str() : "null";
+}
+
+dlops_status dlops_run(const dlops_plan* plan, void* const* pointers, int32_t count, void* scratch,
+                       size_t scratch_bytes, void* stream) {
+  return guarded([&] {
+    checked_for_run(plan, pointers, count, scratch, scratch_bytes).run({pointers, scratch, stream});
+  });
+}
+
+dlops_status dlops_time(const dlops_plan* plan, void* const* pointers, int32_t count, void* scratch,
+                        size_t scratch_bytes, int32_t repeats, double* seconds) {
+  return guarded([&] {
+    const Schedule& schedule = checked_for_run(plan, pointers, count, scratch, scratch_bytes);
+    required(seconds, "seconds") = 0;
+    if (repeats < 1) fail(DLOPS_ERROR_VALUE, "repeats is ", repeats, "; use at least 1");
+    if (schedule.steps.empty()) return;
+    const auto work = [&](void* stream) {
+      for (int run = 0; run < repeats; ++run) schedule.run({pointers, scratch, stream});
+    };
+    const Device& device = *schedule.device;
+    const double total = device.is_cpu() ? time_on_host(work)
+                                         : device.runtime->time_graph(device.id.device_id, work);
+    *seconds = total / repeats;
+  });
+}

@@ -1,0 +1,30 @@
+// A checked call with its chosen kernels. Immutable, so threads share it by a reference count.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "ops/memory_rules.h"
+#include "planning/schedule.h"
+
+struct dlops_plan {
+  dlops::MemoryRules memory_rules;
+  dlops::Schedule schedule;
+  std::string description;
+  bool runnable;
+  std::atomic<dlops::i64> references{1};
+};
+
+namespace dlops {
+
+struct ReleasePlan {
+  void operator()(dlops_plan* plan) const { dlops_plan_release(plan); }
+};
+using PlanReference = std::unique_ptr<dlops_plan, ReleasePlan>;
+
+// The device that the call plans for: its `arch`, or the one that holds its tensors.
+const Device& device_of(const Call& call, const CheckedCall& checked);
+
+PlanReference make_plan(const Call& call);
+
+}  // namespace dlops
