@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "gpu/runtime.h"
+#include "src_cpu/instances.h"
 
 namespace dlops {
 namespace {
@@ -78,10 +79,11 @@ dlops_status dlops_info(const char** json) {
     std::vector<std::string> targets = target_names();
     std::erase(targets, "cpu");
     const std::vector<Json> runtimes{describe_runtime(kDLCUDA), describe_runtime(kDLROCM)};
-    const Json cpu = Json::object({{"isa", cpu_isa()}, {"threads", dlops_get_num_threads()}});
+    const Json host =
+        Json::object({{"isa", cpu::isa_name()}, {"threads", dlops_get_num_threads()}});
     result = keep_for_caller(
         Json::object(
-            {{"cpu", cpu}, {"targets", Json::array(targets)}, {"runtimes", Json::array(runtimes)}})
+            {{"cpu", host}, {"targets", Json::array(targets)}, {"runtimes", Json::array(runtimes)}})
             .text());
   });
 }

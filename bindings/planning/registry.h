@@ -45,6 +45,5 @@ u64 registry_generation();
 
 // Defined by the CPU back end: the instances that this processor can run.
 std::vector<Instance> cpu_instances();
-const char* cpu_isa();  // the widest instruction set among them
 
 }  // namespace dlops
