@@ -11,12 +11,18 @@
 #define DLOPS_ENTRY(symbol, Kernel, threads, min_blocks, min_waves, cluster)       \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), \
                             amdgpu_waves_per_eu(min_waves))) void                  \
-  symbol(const Kernel::Args args) {                                                \
+  symbol(const Kernel::Args) {                                                     \
     __attribute__((shared)) Kernel::Shared shared;                                 \
-    Kernel::run(args, shared);                                                     \
+    Kernel::run(dlops::kernel_arguments<Kernel::Args>(), shared);                  \
   }
 
 namespace dlops {
+
+// Read where they are used: a by-value copy loads every field first, and spills scalar registers.
+template <class Args>
+DLOPS_DEVICE const Args& kernel_arguments() {
+  return *(const Args*)__builtin_amdgcn_kernarg_segment_ptr();
+}
 
 DLOPS_DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DLOPS_DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
