@@ -1,0 +1,268 @@
+#include "gpu/planners/norm_walk.h"
+
+#include "core/error.h"
+
+namespace dlops::norm {
+namespace {
+
+constexpr i64 kMaxIndex = (i64{1} << 31) - 1;
+constexpr i64 kMaxGridRow = i64{1} << 20;
+constexpr i64 kMaxSerialPositions = 512;  // that one thread adds up: bounds the rounding error
+constexpr double kBlockSeconds = 1e-6;    // to start a block and to finish it
+constexpr i64 kAdjacentRows = 16;         // the fewest whose single elements fill a memory sector
+constexpr int kImageAxes[] = {kN, kD, kH, kW};
+
+i64 vector_elements(const View& view) { return kVectorBytes / size_of(view.dtype); }
+
+void swap_axes(std::vector<View>& views, int a, int b) {
+  for (View& view : views) view = view.swapped(a, b);
+}
+
+// Makes `outer` a part of `inner`, if it continues it in every view.
+bool join(std::vector<View>& views, int outer, int inner) {
+  const Extents shape = views.front().shape;
+  if (shape[outer] == 1) return true;
+  if (shape[inner] == 1) return swap_axes(views, outer, inner), true;
+  const auto continues = [&](const View& view) {
+    return !view || view.stride[outer] == view.stride[inner] * shape[inner];
+  };
+  if (shape[outer] * shape[inner] > kMaxIndex || !std::ranges::all_of(views, continues)) {
+    return false;
+  }
+  for (View& view : views) {
+    view.shape[inner] *= view.shape[outer];
+    view.shape[outer] = 1;
+    view.stride[outer] = 0;
+  }
+  return true;
+}
+
+// Gathers the axes from kImageAxes[first] on at the inner end, longest stride outermost.
+void fold(std::vector<View>& views, int first) {
+  const auto stride = [&](int slot) { return std::abs(views.front().stride[kImageAxes[slot]]); };
+  for (int sorted = first + 1; sorted < 4; ++sorted) {
+    for (int slot = sorted; slot > first && stride(slot - 1) < stride(slot); --slot) {
+      swap_axes(views, kImageAxes[slot - 1], kImageAxes[slot]);
+    }
+  }
+  for (int inner = 3, outer = 2; outer >= first; --outer) {
+    if (join(views, kImageAxes[outer], kImageAxes[inner])) continue;
+    swap_axes(views, kImageAxes[outer], kImageAxes[--inner]);
+  }
+  const Extents& shape = views.front().shape;
+  if (shape[kH] * shape[kW] > kMaxIndex && first <= 1 && shape[kD] == 1) swap_axes(views, kD, kH);
+}
+
+const View* first_unfit(const std::vector<View>& views, Access access) {
+  if (access == Access::strided) return nullptr;
+  for (const View& view : views) {
+    if (!view || (access == Access::transposing && &view != &views.back())) continue;
+    if (!view.vectors_along(access == Access::pixels ? kW : kC)) return &view;
+  }
+  return nullptr;
+}
+
+void require_fit(const std::vector<View>& views, Access access) {
+  if (const View* unfit = first_unfit(views, access)) {
+    fail(DLOPS_ERROR_UNSUPPORTED, "the ", access == Access::pixels ? "rows" : "channels", " of ",
+         unfit->name, " are not dense, aligned multiples of ", kVectorBytes, " bytes");
+  }
+}
+
+// A channels-first batch is also a matrix with a row for each sample, and a column for each pixel
+// of each channel. That gives whole vectors to planes such as 7x7.
+bool walk_planes_as_channels(Images& images) {
+  std::vector<View> views = images.views;
+  const i64 channels = views.front().shape[kC];
+  if (!join(views, kC, kW)) return false;
+  swap_axes(views, kC, kW);
+  fold(views, 0);
+  if (first_unfit(views, Access::channels)) return false;
+  images.plane = views.front().shape[kC] / channels;
+  images.views = std::move(views);
+  return true;
+}
+
+bool channels_are_inner(const View& view) {
+  if (view.shape[kC] == 1) return false;
+  return view.shape[kW] == 1 || std::abs(view.stride[kC]) < std::abs(view.stride[kW]);
+}
+
+// The share of the memory's bandwidth that a pass reaches.
+double efficiency(const Images& images, Access access) {
+  if (access == Access::transposing) return 0.55;
+  if (access != Access::strided) return 1;
+  const auto agrees = [&](const View& view) {
+    return !view || view.reach() == 0 ||
+           channels_are_inner(view) == channels_are_inner(images.views.back());
+  };
+  return std::ranges::all_of(images.views, agrees) ? 0.6 : 0.2;
+}
+
+// The length of the fewest equal parts, each of at most `limit`, that cover `total`.
+i64 even_part(i64 total, i64 limit) { return ceil_div(total, ceil_div(total, limit)); }
+
+// A pass's images in the units of an instance's threads.
+struct Work {
+  i64 threads, unroll;
+  i64 slots;  // blocks that the device holds
+  i64 owned;  // channels of one column
+  i64 columns, width, positions;
+  i64 slices;  // without the frames of padding, which are soon written
+  bool rows_adjacent;
+
+  Work(const Builder& builder, const Images& images) {
+    const Instance& instance = builder.instance();
+    const Access access = access_of(builder);
+    const Extents& shape = images.shape();
+    const i64 elements = instance.knob("elements");
+    threads = instance.knob("threads");
+    unroll = instance.knob("unroll");
+    slots = i64{builder.device().compute_units} * instance.knob("blocks");
+    owned = access == Access::pixels ? 1 : elements;
+    columns = ceil_div(shape[kC], owned);
+    width = shape[kW] / (elements / owned);
+    positions = shape[kH] * width;
+    slices = images.views.front().shape[kN] * images.views.front().shape[kD];
+    rows_adjacent = access == Access::pixels ||
+                    (access == Access::strided && !channels_are_inner(images.views.back()));
+  }
+};
+
+// Cuts the positions into chunks for blocks of a given shape.
+Pass divide(const Builder& builder, const Images& images, const Work& work, i64 columns, i64 rows,
+            i64 tiles) {
+  // One wave of equal blocks has no tail. If there must be more, many short ones have a short one.
+  const i64 all_steps = ceil_div(work.positions, rows * work.unroll), units = work.slices * tiles;
+  const i64 wanted = units <= work.slots
+                         ? work.slots * builder.instance().knob("waves") / units
+                         : std::min(ceil_div(8 * work.slots, units), ceil_div(all_steps, 8));
+  const i64 steps =
+      std::min(ceil_div(all_steps, wanted), ceil_div(kMaxSerialPositions, work.unroll));
+  const i64 chunks = ceil_div(all_steps, steps);
+
+  Walk walk{};
+  walk.blocks = blocks_of(images.slices() * chunks * tiles);
+  walk.tiles = Divisor::of(tiles);
+  walk.chunks = Divisor::of(chunks);
+  walk.frames = Divisor::of(images.shape()[kD]);
+  walk.width = Divisor::of(work.width);
+  walk.neighbours = Divisor::of(work.rows_adjacent ? rows : columns);
+  walk.columns = columns;
+  walk.rows = rows;
+  walk.rows_adjacent = work.rows_adjacent;
+  walk.channels = counted(images.shape()[kC], "channels");
+  walk.positions = counted(work.positions, "pixels in a frame");
+  walk.steps = steps;
+  walk.slices_per_sample = Divisor::of(images.slices_per_sample);
+  const double streaming = builder.device().memory_seconds(images.bytes());
+  return {walk, streaming / efficiency(images, access_of(builder)) +
+                    kBlockSeconds * static_cast<double>(ceil_div(walk.blocks.count, work.slots))};
+}
+
+}  // namespace
+
+double Images::bytes() const {
+  double total = 0;
+  for (const View& view : views) total += view ? static_cast<double>(view.bytes()) : 0;
+  return total;
+}
+
+Images arranged(std::vector<View> views, Scope scope, Access access) {
+  for (View& view : views) view.shape = views.front().shape;
+  fold(views, scope == Scope::frame ? 2 : scope == Scope::sample ? 1 : 0);
+  Images images{std::move(views)};
+  const bool may_walk_planes = scope == Scope::batch && access == Access::channels;
+  if (first_unfit(images.views, access) && !(may_walk_planes && walk_planes_as_channels(images))) {
+    require_fit(images.views, access);
+  }
+  if (scope != Scope::frame) {
+    images.slices_per_sample = scope == Scope::sample ? images.shape()[kD] : images.slices();
+  }
+  return images;
+}
+
+Images arranged_with_padding(const View& x, const View& out, const Padding& padding, Scope scope,
+                             Access access) {
+  if (!padding.any()) return arranged({x, {}, out}, scope, access);
+  if (access == Access::pixels && (padding.before[2] != 0 || padding.after[2] != 0)) {
+    fail(DLOPS_ERROR_UNSUPPORTED, "padding shifts the vectors of a row");
+  }
+  Images images{{x, View{}, out}, scope == Scope::frame ? 1 : x.shape[kD]};
+  require_fit(images.views, access);
+  return images;
+}
+
+Pass plan_pass(const Builder& builder, const Images& images) {
+  const Work work(builder, images);
+  const i64 max_columns = std::min(work.threads, kMaxTileChannels / work.owned);
+  i64 limit = work.rows_adjacent ? 1 : builder.instance().knob("columns");
+  // Wider blocks have fewer rows: each thread then has more positions to spread its set-up over.
+  while (2 * limit <= max_columns && limit < work.columns) {
+    const i64 rows = work.threads / limit;
+    const bool rows_idle = work.positions <= rows * work.unroll / 2;
+    const bool brief =
+        work.positions < 32 * rows && work.slices * work.columns >= 2 * limit * work.slots;
+    if (!rows_idle && !(brief && (!work.rows_adjacent || rows > 32))) break;
+    limit *= 2;
+  }
+  const i64 columns = even_part(work.columns, std::min(limit, max_columns));
+  const i64 rows = work.threads / (work.rows_adjacent ? limit : columns);
+  return divide(builder, images, work, columns, rows, ceil_div(work.columns, columns));
+}
+
+Pass plan_pixel_pass(const Builder& builder, const Images& images) {
+  const Work work(builder, images);
+  const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
+  const i64 columns = even_part(work.columns, limit);
+  return divide(builder, images, work, columns, work.threads / columns, 1);
+}
+
+Access access_of(const Builder& builder) {
+  return static_cast<Access>(builder.instance().knob("access"));
+}
+
+u32 counted(i64 count, const char* what) {
+  if (count > kMaxIndex) {
+    fail(DLOPS_ERROR_UNSUPPORTED, "it has ", count, " ", what, ", and the limit is ", kMaxIndex);
+  }
+  return static_cast<u32>(count);
+}
+
+Blocks blocks_of(i64 count) {
+  return {counted(count, "blocks"), static_cast<u32>(even_part(count, kMaxGridRow))};
+}
+
+Grid grid_of(const Blocks& blocks) {
+  return {blocks.per_grid_row, ceil_div(blocks.count, blocks.per_grid_row)};
+}
+
+Operand operand(const View& image, Access access) {
+  const i64 pixel = image.stride[kW] * (access == Access::pixels ? vector_elements(image) : 1);
+  return {nullptr, image.stride[kN], image.stride[kD], image.stride[kH], pixel, image.stride[kC]};
+}
+
+Border border_of(const View& x, const Padding& padding, Access access) {
+  Border border{};
+  for (int axis = 0; axis < 3; ++axis) {
+    border.before[axis] = static_cast<i32>(padding.before[axis]);
+    border.extent[axis] = static_cast<i32>(x.shape[kD + axis]);
+    border.mode[axis] = padding.mode[axis];
+  }
+  if (access == Access::pixels) border.extent[2] = x.shape[kW] / vector_elements(x);
+  return border;
+}
+
+WritableVector writable(const View& vector, const RunContext& context) {
+  return {context.address(vector), vector.stride[kC], vector.dtype};
+}
+
+void take_history(Builder& builder, const View& history, View& out, Padding& padding) {
+  if (!history) return;
+  const i64 frames = history.shape[kD];
+  builder.delegate(Copy{history, out.slice(kD, 0, frames)});
+  out = out.slice(kD, frames, out.shape[kD] - frames);
+  padding.before[0] = 0;
+}
+
+}  // namespace dlops::norm

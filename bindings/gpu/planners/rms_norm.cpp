@@ -1,0 +1,65 @@
+// RMSNorm over channels, forward and backward.
+#include "gpu/planners/norm_totals.h"
+
+namespace dlops::norm {
+namespace {
+
+RmsTerms terms_of(const Builder& builder, const Walk& walk, float eps) {
+  const u32 tile_channels = walk.columns * builder.instance().knob("elements");
+  return {{}, {}, ceil_div(walk.channels, tile_channels), 1.f / walk.channels, eps};
+}
+
+Declined plan_forward(const RmsNorm& op, Builder& builder) {
+  View rest = op.out;
+  Padding padding = op.padding;
+  take_history(builder, op.history, rest, padding);
+  const Access access = access_of(builder);
+  const Images images = arranged_with_padding(op.x, rest, padding, Scope::pixel, access);
+  const Pass pass = plan_pixel_pass(builder, images);
+  const View x = images.views.front(), out = images.views.back();
+  const RmsArgs args{pass.walk,
+                     operand(x, access),
+                     operand(out, access),
+                     border_of(x, padding, access),
+                     padding.any(),
+                     terms_of(builder, pass.walk, op.eps),
+                     op.activation};
+  builder.launch("normalize", grid_of(pass.walk.blocks), pass.seconds, args,
+                 [=](RmsArgs& bound, const RunContext& context) {
+                   bound.x.data = context.address(x);
+                   bound.out.data = context.address(out);
+                   bound.norm.weight = context.channels(op.weight);
+                   bound.norm.bias = context.channels(op.bias);
+                 });
+  return kAccepted;
+}
+
+Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
+  const Access access = access_of(builder);
+  const Images images = arranged({op.x, op.dy, op.dx}, Scope::pixel, access);
+  const Pass pass = plan_pixel_pass(builder, images);
+  const PartialSums sums(builder, images, pass);
+  const RmsGradientArgs args{pass.walk,
+                             operand(images.views[0], access),
+                             operand(images.views[1], access),
+                             operand(images.views[2], access),
+                             terms_of(builder, pass.walk, op.eps),
+                             op.activation,
+                             sums.layout()};
+  builder.launch("gradient", grid_of(pass.walk.blocks), pass.seconds, args,
+                 [=](RmsGradientArgs& bound, const RunContext& context) {
+                   bound.x.data = context.address(op.x);
+                   bound.dy.data = context.address(op.dy);
+                   bound.dx.data = context.address(op.dx);
+                   bound.norm.weight = context.channels(op.weight);
+                   bound.norm.bias = context.channels(op.bias);
+                   bound.sums.data = context.address<Pair>(sums.buffer);
+                 });
+  add_gradient_totals(builder, sums, 0, op.weight, op.dweight, op.dbias);
+  return kAccepted;
+}
+
+const Planner kPlanners[] = {{"rms_norm", plan_forward}, {"rms_norm_backward", plan_backward}};
+
+}  // namespace
+}  // namespace dlops::norm
