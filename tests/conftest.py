@@ -1,0 +1,86 @@
+"""The `device`, `gpu` and `model` fixtures, which run a test on each device of their kind.
+
+`-m gpu` selects the runs on a real GPU, and `-m model` those on the host model.
+"""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import host_model
+import pytest
+from support import Device, unavailable
+
+import dlops
+from dlops.kernelsets import TARGETS
+
+MODELLED = ("gfx1030", "gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950", "sm_80")
+RUNTIMES = {"nvidia": "cuda", "amd": "rocm"}
+
+
+def _has_real_gpu(vendor):
+    """Found without libdlops, which keeps the first runtime that it opens."""
+    if vendor == "amd":
+        return Path("/dev/kfd").exists()
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+REAL_VENDORS = [vendor for vendor in RUNTIMES if _has_real_gpu(vendor)]
+_MODELS = [pytest.param(arch, marks=pytest.mark.model) for arch in MODELLED]
+_REAL = [pytest.param(RUNTIMES[vendor], marks=pytest.mark.gpu) for vendor in REAL_VENDORS]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a real GPU")
+    config.addinivalue_line("markers", "model: runs on the host model")
+    # A process holds one runtime of a vendor, and a real GPU has the better claim.
+    if config.option.markexpr != "gpu" and host_model.obstacle() is None:
+        for vendor in RUNTIMES.keys() - REAL_VENDORS:
+            host_model.install(vendor)
+
+
+@functools.cache
+def _info():
+    return dlops.info()
+
+
+def open_device(name):
+    """The Device of "cpu", "cuda", "rocm", or of any target that the model has a GPU for."""
+    if name == "cpu":
+        return Device("cpu", "cpu")
+    if name in RUNTIMES.values():
+        runtime = next(runtime for runtime in _info()["runtimes"] if runtime["name"] == name)
+        if not runtime["devices"]:
+            pytest.skip(runtime.get("error", f"{name} reports no device"))
+        first = runtime["devices"][0]
+        if not first["target"]:
+            unavailable(f"the build has no kernels for {first['architecture']}")
+        return Device(f"{name}:0", first["target"])
+    vendor = TARGETS[name].family.vendor
+    if name not in _info()["targets"]:
+        unavailable(f"DLOPS_TARGETS of this build lacks {name}")
+    if vendor in REAL_VENDORS:
+        pytest.skip(f"a real {vendor} GPU takes the place of the host model")
+    if vendor not in host_model.stand_ins:
+        unavailable(host_model.obstacle())
+    stand_in = host_model.stand_ins[vendor]
+    return Device(stand_in.device_name(name), name, stand_in)
+
+
+@pytest.fixture(params=["cpu", *_MODELS, *_REAL])
+def device(request):
+    return open_device(request.param)
+
+
+@pytest.fixture(params=[*_MODELS, *_REAL])
+def gpu(request):
+    return open_device(request.param)
+
+
+@pytest.fixture(params=_MODELS)
+def model(request):
+    return open_device(request.param)

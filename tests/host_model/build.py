@@ -1,0 +1,96 @@
+"""Compiles the model's libraries, and kernel instances for it, into the build cache."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dlops.codegen.cache import KERNEL_SOURCE, Cache, with_headers
+
+HERE = Path(__file__).resolve().parent
+REPOSITORY = HERE.parent.parent
+CACHE = Cache(Path(os.environ.get("DLOPS_BUILD_CACHE") or REPOSITORY / "build" / "host_model"))
+INCLUDES = (HERE.parent, KERNEL_SOURCE, REPOSITORY / "bindings")
+
+COMPILER = "g++"
+FLAGS = "-std=c++20 -fPIC -shared -pipe -march=x86-64-v3 -fno-strict-aliasing".split()
+LIBRARY_FLAGS = "-O2 -Wall -Wextra -Werror".split()
+# The model itself handles what these two sanitizers find, and supplies every other symbol too.
+KERNEL_FLAGS = (
+    "-DDLOPS_HOST_MODEL=1 -O1 -nostdlib -fvisibility=hidden -fno-exceptions -fno-rtti "
+    "-fno-math-errno -fno-asynchronous-unwind-tables -fsanitize=alignment,bounds"
+).split()
+ASAN_FLAGS = "-fsanitize=address --param=asan-use-after-return=0 -g1".split()
+MACHINE_SOURCES = ("scheduler", "memory", "lds", "wave_instructions", "matrix_instructions")
+
+
+def under_asan():
+    return hasattr(ctypes.CDLL(None), "__asan_init")
+
+
+def child_environment(asan=False):
+    """For a Python process that imports the model, and perhaps runs it under AddressSanitizer."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path])}
+    if not asan:
+        return environment
+    libraries = [_compiler(f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
+    return environment | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def _compiler(*arguments, source=None):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    command = [COMPILER, *arguments]
+    done = subprocess.run(command, input=source, capture_output=True, text=True, env=environment)
+    if done.returncode:
+        raise RuntimeError(f"the host model cannot compile:\n{done.stderr}")
+    return done.stdout.strip()
+
+
+@functools.cache
+def _version():
+    return _compiler("-dumpfullversion")
+
+
+def _shared_library(name, source, flags, first_includes=()):
+    includes = (*first_includes, *INCLUDES)
+
+    def make(output):
+        folders = [f"-I{folder}" for folder in includes]
+        _compiler(*FLAGS, *flags, *folders, "-x", "c++", "-", "-o", output, source=source)
+
+    return CACHE.get(name, [_version(), *FLAGS, *flags, *with_headers(source, includes)], make)
+
+
+def machine_library():
+    source = "".join(f'#include "host_model/{name}.cpp"\n' for name in MACHINE_SOURCES)
+    return _shared_library("machine.so", source, LIBRARY_FLAGS)
+
+
+def stand_in_library(vendor):
+    """Named as a wheel names its bundled copy, which is what libdlops looks for first."""
+    flags = [*LIBRARY_FLAGS, "-O1", f"-DSTAND_IN_CUDA={int(vendor == 'nvidia')}"]
+    built = _shared_library("stand_in.so", '#include "host_model/stand_in.cpp"\n', flags)
+    stem = "libcuda" if vendor == "nvidia" else "libamdhip64"
+    link = built.with_name(f"{stem}-{built.name}")
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(built.name)
+    return link
+
+
+def kernel_library(unit, instance, first_includes=()):
+    """One instance on its own, since a test seldom runs a whole unit."""
+    alone = dataclasses.replace(unit.kernel_set, configs=(instance.config,))
+    source = dataclasses.replace(unit, kernel_set=alone).source()
+    flags = KERNEL_FLAGS + ASAN_FLAGS * under_asan()
+    return _shared_library(f"{instance.name}.{unit.family.name}.so", source, flags, first_includes)
+
+
+def compile_ahead(instances):
+    """Fills the cache with these (unit, instance) pairs, on every core."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda pair: kernel_library(*pair), instances))

@@ -1,0 +1,145 @@
+"""Loads a stand-in for the HIP runtime or the CUDA driver, and serves its loads and launches."""
+
+import contextlib
+import ctypes
+import sys
+import traceback
+from dataclasses import dataclass
+
+from dlops.kernelsets import TARGETS
+
+from . import build, machine
+from .machine import Fault
+
+
+@dataclass(frozen=True)
+class Gpu:
+    architecture: str  # as the runtime reports it
+    compute_units: int = 4
+    has_memory_pools: bool = True
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("device", ctypes.c_int),
+        ("image", ctypes.c_void_p),
+        ("symbol", ctypes.c_char_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("dynamic_lds_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("overlaps_previous", ctypes.c_bool),
+        ("argument_bytes", ctypes.c_int),
+        ("arguments", ctypes.c_void_p),
+    )
+
+
+@dataclass(frozen=True)
+class Launch:
+    device: int
+    architecture: str  # without its features
+    image: int  # the address of the code object
+    symbol: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    dynamic_lds_bytes: int
+    stream: int
+    overlaps_previous: bool  # programmatic dependent launch
+    argument_bytes: int  # -1 on CUDA, where the code object says
+    arguments: int  # their address, valid during the callback
+
+
+_LoadHook = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int, ctypes.c_void_p)
+_LaunchHook = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(_Launch))
+_WaitHook = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class _Hooks(ctypes.Structure):
+    _fields_ = (("load", _LoadHook), ("launch", _LaunchHook), ("wait", _WaitHook))
+
+
+def run_on_model(launch):
+    """What a launch does unless a test intercepts it."""
+    family = TARGETS.get(launch.architecture, TARGETS["sm_80"]).family
+    kernel = machine.kernel(family, launch.symbol)
+    if launch.block != (kernel.threads, 1, 1):
+        raise Fault(f"a block of {launch.block} for a kernel of {kernel.threads} threads")
+    if family.vendor == "amd" and launch.argument_bytes != kernel.argument_bytes:
+        raise Fault(f"{launch.argument_bytes} bytes of arguments, not {kernel.argument_bytes}")
+    if family.vendor == "nvidia" and launch.dynamic_lds_bytes < kernel.shared_bytes:
+        raise Fault(f"{launch.dynamic_lds_bytes} bytes of shared memory, not {kernel.shared_bytes}")
+    machine.run(family, launch.symbol, launch.grid, launch.arguments)
+
+
+class StandIn:
+    """One for each vendor in a process, made before libdlops first looks for that runtime."""
+
+    def __init__(self, vendor, gpus):
+        machine.library()
+        self.vendor, self.gpus = vendor, list(gpus)
+        self.library = ctypes.CDLL(build.stand_in_library(vendor))
+        self.loads = []  # (device, the address of the code object)
+        self.waits = []  # (the stream that waits, the stream that it waits for)
+        self._callback = run_on_model
+        for gpu in self.gpus:
+            self.library.stand_in_add_gpu(
+                gpu.architecture.encode(), gpu.compute_units, gpu.has_memory_pools
+            )
+        self._hooks = _Hooks(
+            _LoadHook(self._reporting(self._load)),
+            _LaunchHook(self._reporting(self._launch)),
+            _WaitHook(lambda waiter, other: self.waits.append((waiter or 0, other or 0))),
+        )
+        self.library.stand_in_set_hooks(ctypes.byref(self._hooks))
+
+    def architecture(self, device):
+        return self.gpus[device].architecture.partition(":")[0]
+
+    def device_name(self, architecture):
+        """What dlops.asarray takes as its `device`."""
+        index = [*map(self.architecture, range(len(self.gpus)))].index(architecture)
+        return f"{'rocm' if self.vendor == 'amd' else 'cuda'}:{index}"
+
+    @contextlib.contextmanager
+    def launches(self, callback=run_on_model):
+        """Within it, each Launch goes to `callback`, and to the list that it gives."""
+        seen, outer = [], self._callback
+
+        def record(launch):
+            seen.append(launch)
+            callback(launch)
+
+        self._callback = record
+        try:
+            yield seen
+        finally:
+            self._callback = outer
+
+    def _load(self, device, image):
+        self.loads.append((device, image))
+
+    def _launch(self, pointer):
+        raw = pointer.contents
+        fields = {name: getattr(raw, name) for name, _ in raw._fields_}
+        fields |= {
+            "symbol": raw.symbol.decode(),
+            "grid": tuple(raw.grid),
+            "block": tuple(raw.block),
+            "stream": raw.stream or 0,
+        }
+        self._callback(Launch(architecture=self.architecture(raw.device), **fields))
+
+    def _reporting(self, hook):
+        """No exception can cross C, so its message goes back as the runtime's error."""
+
+        def call(*arguments):
+            try:
+                hook(*arguments)
+            except BaseException as error:
+                if not isinstance(error, Fault):
+                    traceback.print_exc(file=sys.stderr)
+                self.library.stand_in_explain(str(error).encode())
+                return False
+            return True
+
+        return call

@@ -1,0 +1,132 @@
+"""What the tests share: devices, views with canaries around them, and the error bound."""
+
+import ctypes
+import os
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import dlops
+from dlops.kernelsets import TARGETS
+
+DTYPES = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+# float32 sums may be wrong by this much of the size of their terms: 32 units in the last place.
+SUM_TOLERANCE = 2.0**-18
+
+
+def unavailable(reason):
+    """Skips a test for want of something that CI must have."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def assert_close(actual, expected, dtype=None, *, magnitude=None):
+    """Each element is one rounding to `dtype`, plus the error of a float32 sum, from `expected`.
+
+    `magnitude` is the size of the terms behind an element, as a number or an array, such as the
+    op applied to absolute values. By default it is the largest finite element of `expected`.
+    """
+    limits = ml_dtypes.finfo(np.asarray(actual).dtype if dtype is None else np.dtype(dtype))
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    size = np.where(np.isfinite(expected), np.abs(expected), 0.0)
+    magnitude = size.max(initial=0.0) if magnitude is None else np.nan_to_num(magnitude)
+    rounding = float(limits.eps) / 2 * size + float(limits.smallest_subnormal)
+    bound = rounding + SUM_TOLERANCE * np.abs(magnitude)
+    with np.errstate(invalid="ignore", over="ignore"):
+        same = (actual == expected.astype(limits.dtype)) | (np.isnan(actual) & np.isnan(expected))
+        wrong = ~(same | (np.abs(actual - expected) <= bound))
+    if wrong.any():
+        where = np.argwhere(wrong)
+        first = tuple(where[0].tolist())
+        raise AssertionError(
+            f"{len(where)} of {wrong.size} elements of {actual.shape} are wrong, from index "
+            f"{where.min(0).tolist()} to {where.max(0).tolist()}; the first is {first}: "
+            f"{actual[first]!r}, expected {expected[first]!r} within {bound[first]:.3g}"
+        )
+
+
+def canaried(array, order=None, margin=1):
+    """A copy of `array` as a crop of a larger one that is NaN everywhere else.
+
+    `order` lists the axes from outermost to innermost in memory. `margin` is the cells on each side
+    of an axis, as one number or one for each axis: 0 keeps that axis dense.
+    """
+    order = list(range(array.ndim) if order is None else order)
+    margins = np.broadcast_to(margin, array.ndim).tolist()
+    whole = np.full([array.shape[axis] + 2 * margins[axis] for axis in order], np.nan, array.dtype)
+    crop = tuple(slice(edge, edge + size) for edge, size in zip(margins, array.shape, strict=True))
+    view = whole.transpose(np.argsort(order))[crop]
+    view[...] = array
+    return view
+
+
+def _owner(array):
+    owner, base = array, array.base
+    while base is not None:
+        owner = base if isinstance(base, np.ndarray) else owner
+        base = getattr(base, "base", None)
+    return owner
+
+
+@dataclass(frozen=True)
+class _Upload:
+    tensor: object  # held, so that its id is not reused
+    whole: object
+    original: np.ndarray
+    strides: tuple
+    offset: int
+
+    def check_gaps(self):
+        bits = f"u{self.original.itemsize}"
+        changed = self.whole.numpy().view(bits) != self.original.view(bits)
+        np.ndarray(self.tensor.shape, bool, changed, self.offset, self.strides)[...] = False
+        outside = np.flatnonzero(changed) - self.offset
+        assert not outside.size, f"elements {outside[:8]} from a view's first are not the view's"
+
+
+@dataclass
+class Device:
+    """The CPU, a GPU of the host model, or a real GPU."""
+
+    name: str  # "cpu", "rocm:3", "cuda:0"
+    arch: str  # "cpu", "gfx1100", "sm_90a"
+    stand_in: object = None  # the model's host_model.StandIn
+    _uploads: dict = field(default_factory=dict, repr=False)
+
+    @property
+    def is_model(self):
+        return self.stand_in is not None
+
+    @property
+    def family(self):
+        return TARGETS[self.arch].family
+
+    def put(self, array):
+        """A dlops.Tensor with the array's strides, inside a copy of the array's whole base."""
+        if array is None:
+            return None
+        if array.size == 0:
+            return dlops.asarray(array, device=self.name)
+        low, high = np.lib.array_utils.byte_bounds(_owner(array))
+        memory = (ctypes.c_char * (high - low)).from_address(low)
+        original = np.frombuffer(memory, array.dtype).copy()
+        whole = dlops.asarray(original.copy(), device=self.name)
+        offset = (array.ctypes.data - low) // array.itemsize
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        tensor = whole.as_strided(array.shape, strides, offset)
+        self._uploads[id(tensor)] = _Upload(tensor, whole, original, strides, offset)
+        return tensor
+
+    def get(self, tensor):
+        """The values. For a tensor from `put`, also asserts that nothing around it was written."""
+        if id(tensor) in self._uploads:
+            self._uploads[id(tensor)].check_gaps()
+        return np.array(tensor if isinstance(tensor, np.ndarray) else tensor.numpy())
