@@ -1,1 +1,102 @@
-"""Convolution and normalisation for any DLPack tensor."""
+"""Convolution and normalisation for any DLPack tensor.
+
+An op's result has the framework, device and type of its first argument.
+"""
+
+import importlib
+from types import ModuleType
+
+from dlops import _core
+from dlops.creation import asarray, copy, empty, synchronize
+from dlops.errors import (
+    DeviceError,
+    Error,
+    InternalError,
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from dlops.introspection import (
+    candidates,
+    explain,
+    get_num_threads,
+    info,
+    kernels,
+    measure,
+    set_num_threads,
+)
+from dlops.ops.comfy import fp16_conv3d, group_norm_silu_pad3d, group_norm_stats3d
+from dlops.ops.conv import (
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_backward_data,
+    conv_backward_weight,
+    conv_transpose,
+)
+from dlops.ops.norm import (
+    batch_norm,
+    batch_norm_backward,
+    batch_norm_training,
+    group_norm,
+    group_norm_backward,
+    group_norm_stats,
+    merge_stats,
+    rms_norm,
+    rms_norm_backward,
+)
+from dlops.tensor import Tensor
+
+__version__ = _core.version()
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "InternalError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "OutOfMemoryError",
+    "Tensor",
+    "UnsupportedError",
+    "asarray",
+    "batch_norm",
+    "batch_norm_backward",
+    "batch_norm_training",
+    "candidates",
+    "conv",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "conv_transpose",
+    "copy",
+    "empty",
+    "explain",
+    "fp16_conv3d",
+    "get_num_threads",
+    "group_norm",
+    "group_norm_backward",
+    "group_norm_silu_pad3d",
+    "group_norm_stats",
+    "group_norm_stats3d",
+    "info",
+    "kernels",
+    "measure",
+    "merge_stats",
+    "rms_norm",
+    "rms_norm_backward",
+    "set_num_threads",
+    "synchronize",
+]
+
+# Imported on first use, so that `import dlops` is quick and loads no framework.
+_LAZY_MODULES = ("reference",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'dlops' has no attribute {name!r}")
+    return importlib.import_module(f"dlops.{name}")

@@ -1,0 +1,10 @@
+dlops_package_folder(XLA_INCLUDE_DIR jaxlib include jaxlib)
+
+file(GLOB module_sources CONFIGURE_DEPENDS *.cpp)
+Python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${module_sources})
+target_include_directories(_core SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+target_link_libraries(_core PRIVATE dlops)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib" BUILD_WITH_INSTALL_RPATH ON)
+if(DLOPS_IN_PLACE)
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/dlops")
+endif()

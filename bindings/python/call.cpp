@@ -1,0 +1,306 @@
+#include "call.h"
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "operand.h"
+#include "ordering.h"
+#include "signature.h"
+
+namespace dlops::python {
+namespace {
+
+// The members of a dlops.frameworks.base.Adapter, looked up once a tensor type.
+struct Adapter {
+  Ref type, object, intercepts, read, stream, address, written;
+};
+
+// What dlops.prepare works out once for a signature.
+struct Prepared {
+  struct Result {
+    Operand operand;
+    Ref allocate;
+  };
+
+  Prepared(PyObject* op, PyObject* answer)
+      : op(Ref::share(op)),
+        params(read_params(tuple_item(answer, 0), tuple_item(answer, 1))),
+        slots(to_integer(tuple_item(answer, 2))),
+        mutated(to_integer(tuple_item(answer, 3))),
+        results(tuple_size(tuple_item(answer, 4))),
+        scratch(Ref::share(tuple_item(answer, 5))) {
+    for (size_t i = 0; i < results.size(); ++i) {
+      PyObject* result = tuple_item(tuple_item(answer, 4), i);
+      results[i].operand.read_view(tuple_item(result, 0));
+      results[i].allocate = Ref::share(tuple_item(result, 1));
+    }
+  }
+
+  Ref op;  // its address is part of the key
+  Params params;
+  size_t slots;
+  uint64_t mutated;  // a bit for each input that the op writes
+  std::vector<Result> results;
+  Ref scratch;
+};
+
+struct HashText : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+using Cache =
+    std::unordered_map<std::string, std::shared_ptr<const Prepared>, HashText, std::equal_to<>>;
+constexpr size_t kMaxCachedSignatures = 4096;
+
+// Guarded by the GIL. Never destroyed: they hold Python objects.
+auto& adapters = *new std::unordered_map<PyTypeObject*, Adapter>;
+Cache& cache = *new Cache;
+
+Ref import_from(const char* module, const char* name) {
+  return attribute(Ref(PyImport_ImportModule(module)).get(), name);
+}
+
+const Adapter& adapter_of(PyObject* tensor) {
+  PyTypeObject* type = Py_TYPE(tensor);
+  if (const auto found = adapters.find(type); found != adapters.end()) return found->second;
+  Adapter adapter{Ref::share(reinterpret_cast<PyObject*>(type))};
+  adapter.object = import_from("dlops.frameworks", "adapter_for")(adapter.type.get());
+  adapter.intercepts = attribute(adapter.object.get(), "intercepts");
+  adapter.read = attribute(adapter.object.get(), "read");
+  adapter.stream = attribute(adapter.object.get(), "stream");
+  adapter.address = attribute(adapter.object.get(), "address");
+  adapter.written = attribute(adapter.object.get(), "written");
+  return adapters.emplace(type, std::move(adapter)).first->second;
+}
+
+// Puts the op's and the argument's name before the message of a pending dlops.Error.
+void blame(PyObject* op, size_t slot) {
+  SavedException saved;
+  Py_XDECREF(PyObject_CallMethod(op, "blame", "nO", static_cast<Py_ssize_t>(slot), saved.value()));
+}
+
+// False if the tensor needs its framework's own route.
+bool read_operand(PyObject* op, size_t slot, PyObject* tensor, PyObject* stream,
+                  Operand& operand) try {
+  const Ref reading = adapter_of(tensor).read(tensor, stream);
+  if (reading.is_none()) return false;
+  operand.read(tensor, reading.get());
+  if (operand.tensor.dl.data == nullptr && !operand.is_empty()) {
+    fail(DLOPS_ERROR_VALUE, "has elements but no memory; pass a tensor that holds data");
+  }
+  return true;
+} catch (const Raised&) {
+  blame(op, slot);
+  throw;
+}
+
+class Call {
+ public:
+  explicit Call(Arguments arguments)
+      : op_(arguments[0]),
+        inputs_(arguments[1]),
+        options_(arguments[2]),
+        out_(arguments[3]),
+        given_stream_(arguments[4]),
+        input_count_(tuple_size(inputs_)),
+        slots_(input_count_ + kMaxResults),
+        tensors_(slots_.size()),
+        addresses_(slots_.size()) {}
+
+  Ref run(bool may_intercept) {
+    PyObject* first = tuple_item(inputs_, 0);
+    const Adapter& adapter = adapter_of(first);
+    if (may_intercept && !adapter.intercepts.is_none() && adapter.intercepts().get() == Py_True) {
+      return route(first);
+    }
+    stream_ = Ref::share(given_stream_);
+    if (!read(0, first)) return route(first);
+    device_ = tensors_[0]->dl.device;
+    if (on_gpu()) {
+      home_ = home_of(adapter);
+      if (stream_.is_none()) stream_ = Ref::share(home_.get());
+    }
+    for (size_t slot = 1; slot < input_count_; ++slot) {
+      PyObject* input = tuple_item(inputs_, slot);
+      if (input != Py_None && !read(slot, input)) return route(input);
+    }
+    prepared_ = prepare(adapter);
+    const size_t results = prepared_->results.size();
+    for (size_t i = 0; i < results; ++i) {
+      PyObject* given = given_result(i);
+      if (given == Py_None) {
+        allocate_result(i, adapter);
+      } else if (!read(input_count_ + i, given)) {
+        return route(given);
+      }
+    }
+    launch(adapter);
+    report_writes();
+    const auto result = [&](size_t i) { return std::move(slots_[input_count_ + i].object); };
+    return results == 1 ? result(0) : make_tuple(results, result);
+  }
+
+ private:
+  static constexpr size_t kMaxResults = 4;
+
+  struct Slot {
+    Slot() {}
+    Ref object;
+    const Adapter* adapter = nullptr;  // null unless the caller gave the tensor
+    Operand operand;
+  };
+
+  bool on_gpu() const { return device_.device_type == kDLCUDA || device_.device_type == kDLROCM; }
+
+  Ref home_of(const Adapter& adapter) const {
+    return adapter.stream(from_integer(device_.device_id).get());
+  }
+
+  Ref route(PyObject* tensor) const {
+    return attribute(adapter_of(tensor).object.get(), "route")(op_, inputs_, options_, out_,
+                                                               given_stream_);
+  }
+
+  void fill(size_t slot, Ref object) {
+    slots_[slot].object = std::move(object);
+    tensors_[slot] = &slots_[slot].operand.tensor;
+    addresses_[slot] = slots_[slot].operand.address();
+  }
+
+  bool read(size_t slot, PyObject* tensor) {
+    if (!read_operand(op_, slot, tensor, stream_.get(), slots_[slot].operand)) return false;
+    slots_[slot].adapter = &adapter_of(tensor);
+    fill(slot, Ref::share(tensor));
+    return true;
+  }
+
+  std::shared_ptr<const Prepared> prepare(const Adapter& adapter) const {
+    Signature signature;
+    signature.add(op_);
+    signature.add(adapter.object.get());
+    signature.add_option(options_);
+    for (size_t slot = 0; slot < input_count_; ++slot) signature.add_tensor(tensors_[slot]);
+    if (signature.usable()) {
+      if (const auto found = cache.find(signature.bytes()); found != cache.end()) {
+        return found->second;
+      }
+    }
+    const Ref views = make_tuple(input_count_, [&](size_t slot) {
+      try {
+        return tensors_[slot] != nullptr ? slots_[slot].operand.view() : Ref::none();
+      } catch (const Raised&) {
+        blame(op_, slot);
+        throw;
+      }
+    });
+    const Ref answer =
+        import_from("dlops.prepare", "prepare")(op_, options_, adapter.object.get(), views.get());
+    const auto prepared = std::make_shared<const Prepared>(op_, answer.get());
+    if (signature.usable()) {
+      Cache evicted;  // dropping its entries may run Python code, so that comes last
+      if (cache.size() >= kMaxCachedSignatures) evicted.swap(cache);
+      cache.emplace(signature.bytes(), prepared);
+    }
+    return prepared;
+  }
+
+  PyObject* given_result(size_t index) const {
+    const size_t results = prepared_->results.size();
+    if (out_ == Py_None || results == 1) return out_;
+    if (!PyTuple_Check(out_) || static_cast<size_t>(tuple_size(out_)) != results) {
+      fail(DLOPS_ERROR_TYPE, std::string(to_text(attribute(op_, "name").get())) +
+                                 ": out must be a tuple of " + std::to_string(results) +
+                                 " tensors, with None for each that dlops should allocate");
+    }
+    return tuple_item(out_, index);
+  }
+
+  void allocate_result(size_t index, const Adapter& adapter) {
+    const Prepared::Result& result = prepared_->results[index];
+    Ref object = result.allocate();
+    Operand& operand = slots_[input_count_ + index].operand;
+    operand.assign(result.operand.tensor);
+    operand.tensor.dl.data = to_pointer(adapter.address(object.get()).get());
+    fill(input_count_ + index, std::move(object));
+  }
+
+  void launch(const Adapter& adapter) {
+    const Params& params = prepared_->params;
+    dlops_plan* created = nullptr;
+    check(
+        dlops_plan_create(params.op(), params.get(), tensors_.data(), prepared_->slots, &created));
+    const Plan plan(created);
+
+    void* stream = on_gpu() ? to_pointer(stream_.get()) : nullptr;
+    Ordering ordering(device_, stream);
+    std::vector<Lease> leases;
+    if (on_gpu()) {
+      ordering.add_home(to_pointer(home_.get()));
+      for (const Slot& slot : slots_) {
+        if (slot.adapter == nullptr) continue;
+        if (slot.adapter->object.get() != adapter.object.get()) {
+          ordering.add_home(to_pointer(home_of(*slot.adapter).get()));
+        }
+        if (slot.operand.lease) leases.push_back(slot.operand.lease);
+      }
+    }
+
+    // The framework's scratch is allocated in the order of its own stream, so before the fork.
+    const size_t bytes = dlops_plan_scratch_bytes(plan.get());
+    const bool framework_allocates = bytes > 0 && !prepared_->scratch.is_none();
+    const Ref owned =
+        framework_allocates ? prepared_->scratch(from_integer(bytes).get()) : Ref::none();
+    const bool use_owned = ordering.fork() && !owned.is_none();
+    dlops_status status;
+    {
+      const PoolScratch pooled(device_, use_owned ? 0 : bytes, stream);
+      void* scratch = use_owned ? to_pointer(tuple_item(owned.get(), 1)) : pooled.get();
+      status = without_gil([&] {
+        return dlops_run(plan.get(), addresses_.data(), prepared_->slots, scratch, bytes, stream);
+      });
+    }
+    // A run that failed may still have launched its first kernels.
+    ordering.join();
+    ordering.hold(std::move(leases));
+    check(status);
+  }
+
+  void report_writes() const {
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      const Slot& slot = slots_[i];
+      if (slot.adapter == nullptr || slot.adapter->written.is_none()) continue;
+      if (i >= input_count_ || (i < 64 && (prepared_->mutated >> i & 1))) {
+        slot.adapter->written(slot.object.get());
+      }
+    }
+  }
+
+  PyObject *op_, *inputs_, *options_, *out_, *given_stream_;
+  size_t input_count_;
+  std::vector<Slot> slots_;
+  std::vector<const dlops_tensor*> tensors_;
+  std::vector<void*> addresses_;
+  DLDevice device_{};
+  Ref home_;    // the first argument's stream
+  Ref stream_;  // the launch's
+  std::shared_ptr<const Prepared> prepared_;
+};
+
+}  // namespace
+
+Ref run(Arguments arguments) { return Call(arguments).run(arguments[5] == Py_True); }
+
+Ref read_tensor(Arguments arguments) {
+  Operand operand;
+  if (!read_operand(arguments[0], to_integer(arguments[1]), arguments[2], Py_None, operand)) {
+    return Ref::none();
+  }
+  auto lease = std::make_unique<Lease>(operand.lease);
+  const Ref owner(PyCapsule_New(lease.get(), nullptr, [](PyObject* self) {
+    delete static_cast<Lease*>(PyCapsule_GetPointer(self, nullptr));
+  }));
+  lease.release();
+  return Ref(PyTuple_Pack(2, operand.view().get(), owner.get()));
+}
+
+}  // namespace dlops::python

@@ -1,0 +1,41 @@
+"""The part of a call that depends only on its signature. `dlops._core` caches the answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dlops import _core
+from dlops.frameworks.base import Adapter
+from dlops.ops.table import Op, Options
+from dlops.options import Fields
+from dlops.views import View
+
+Views = Sequence[View | None]
+
+
+def fields_of(op: Op, options: Options, inputs: Views) -> Fields:
+    return op.fields(options, [None if view is None else len(view.shape) for view in inputs])
+
+
+def infer_results(op: Op, fields: Fields, inputs: Views) -> list[View]:
+    """Checks the inputs, and describes the results. They have no memory yet."""
+    slots = (*inputs, *[None] * len(op.results))
+    results = [
+        View(*_core.infer(op.kind, fields, slots, len(inputs) + index))
+        for index in range(op.result_count(inputs))
+    ]
+    return [view.packed((0, 2, 3, 4, 1)) for view in results] if op.channels_last else results
+
+
+def prepare(op: Op, options: Options, adapter: Adapter, raw: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns what `Prepared` in bindings/python/call.cpp reads."""
+    inputs = [None if view is None else View(*view) for view in raw]
+    fields = fields_of(op, options, inputs)
+    results = infer_results(op, fields, inputs)
+    return (
+        op.kind,
+        fields,
+        len(inputs) + len(op.results),
+        sum(1 << op.inputs.index(name) for name in op.mutates),
+        tuple((view, adapter.allocator(view)) for view in results),
+        adapter.scratch_allocator(results[0].device),
+    )
