@@ -1,0 +1,212 @@
+// Copies between any two views: directly if they share their fastest axis, else through LDS.
+#pragma once
+
+#include "copy/copy_args.h"
+#include "element.h"
+
+namespace dlops {
+
+struct CopyPlace {
+  i64 from = 0, to = 0;
+  bool valid = true;
+
+  DLOPS_DEVICE void advance(const CopyAxis& axis, u32 steps) {
+    from += steps * axis.from_stride;
+    to += steps * axis.to_stride;
+    valid = valid && steps < axis.valid;
+  }
+
+  template <int kFirst, int kCount>
+  DLOPS_DEVICE void unflatten(const CopyAxis (&axes)[kCount], u32 rank, u32 index) {
+    DLOPS_UNROLL
+    for (u32 axis = kFirst; axis < kCount; ++axis) {
+      if (axis < rank) advance(axes[axis], axes[axis].extent.peel(index));
+    }
+  }
+};
+
+// `kCount` elements that move with one instruction, as bits.
+template <class Bits, int kCount>
+struct alignas(sizeof(Bits) * kCount) CopyPack {
+  static constexpr int kPerWord = 4 / sizeof(Bits);
+  u32 word[kCount / kPerWord];
+
+  DLOPS_DEVICE u32 get(int index) const {
+    return static_cast<Bits>(word[index / kPerWord] >> index % kPerWord * 16);
+  }
+  // The element must still be zero.
+  DLOPS_DEVICE void set(int index, u32 bits) {
+    word[index / kPerWord] |= bits << index % kPerWord * 16;
+  }
+};
+
+template <class Bits>
+struct CopyPack<Bits, 1> {
+  Bits element;
+
+  DLOPS_DEVICE u32 get(int) const { return element; }
+  DLOPS_DEVICE void set(int, u32 bits) { element = static_cast<Bits>(bits); }
+};
+
+template <class Config>
+struct Move {
+  using Args = MoveArgs;
+  using Shared = NoSharedMemory;
+
+  DLOPS_DEVICE static void run(const Args& args, Shared&) {
+    if (args.mode == Args::Mode::move16) return move<CopyPack<u32, 4>>(args);
+    if (args.mode == Args::Mode::move4) return move<u32>(args);
+    if (args.mode == Args::Mode::move2) return move<u16>(args);
+    if (args.mode == Args::Mode::gather2) return gather<u16>(args);
+    if (args.mode == Args::Mode::gather4) return gather<u32>(args);
+    each_item<1>(
+        args,
+        [&](const CopyPlace& place, u32) {
+          return place.valid ? load_as_float(args.from + place.from, 0, args.from_dtype) : 0.f;
+        },
+        [&](char* to, float value) { store_from_float(to, 0, args.to_dtype, value); });
+  }
+
+ private:
+  // All of a thread's loads are in flight before its first store.
+  template <int kElementsPerItem, class Load, class Store>
+  DLOPS_DEVICE static void each_item(const Args& args, Load load, Store store) {
+    constexpr int kItems = Args::kItemsPerThread;
+    const u32 first = block_x() * kItems * kCopyThreads + thread_index();
+    decltype(load(CopyPlace{}, 0)) values[kItems] = {};
+    i64 targets[kItems] = {};
+    DLOPS_UNROLL
+    for (int item = 0; item < kItems; ++item) {
+      u32 index = first + item * kCopyThreads;
+      if (index >= args.items) continue;
+      const u32 element = args.axes[0].extent.peel(index) * kElementsPerItem;
+      CopyPlace place;
+      place.advance(args.axes[0], element);
+      place.unflatten<1>(args.axes, args.rank, index);
+      values[item] = load(place, element);
+      targets[item] = place.to;
+    }
+    DLOPS_UNROLL
+    for (int item = 0; item < kItems; ++item) {
+      if (first + item * kCopyThreads < args.items) store(args.to + targets[item], values[item]);
+    }
+  }
+
+  template <class Item>
+  DLOPS_DEVICE static void move(const Args& args) {
+    each_item<1>(
+        args,
+        [&](const CopyPlace& place, u32) {
+          Item item{};
+          if (place.valid) item = *reinterpret_cast<const Item*>(args.from + place.from);
+          return item;
+        },
+        [](char* to, Item item) { *reinterpret_cast<Item*>(to) = item; });
+  }
+
+  template <class Bits>
+  DLOPS_DEVICE static void gather(const Args& args) {
+    constexpr int kCount = 16 / sizeof(Bits);
+    using Item = CopyPack<Bits, kCount>;
+    const CopyAxis& along = args.axes[0];
+    each_item<kCount>(
+        args,
+        [&](const CopyPlace& place, u32 element) {
+          Item item{};
+          DLOPS_UNROLL
+          for (int index = 0; index < kCount; ++index) {
+            if (!place.valid || element + index >= along.valid) continue;
+            const char* from = args.from + place.from + index * along.from_stride;
+            item.set(index, *reinterpret_cast<const Bits*>(from));
+          }
+          return item;
+        },
+        [](char* to, Item item) { *reinterpret_cast<Item*>(to) = item; });
+  }
+};
+
+template <class Config>
+struct Transpose {
+  using Args = TransposeArgs;
+  struct Shared {
+    u32 tile[Args::kPaddedElements];  // a word an element; an odd pitch spreads a column's banks
+  };
+
+  DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
+    if (args.element_bytes == 2) return turn<u16>(args, shared);
+    turn<u32>(args, shared);
+  }
+
+ private:
+  struct Tile {
+    CopyPlace place;
+    u32 row, column;
+  };
+
+  template <class Bits>
+  DLOPS_DEVICE static void turn(const Args& args, Shared& shared) {
+    constexpr int kVector = 16 / sizeof(Bits);
+    Tile tile;
+    u32 index = block_x();
+    tile.row = args.row_tiles.peel(index) * args.tile_rows;
+    tile.column = args.column_tiles.peel(index) * args.tile_columns;
+    tile.place.template unflatten<0>(args.axes, args.rank, index);
+
+    args.vector_loads ? load<Bits, kVector>(args, tile, shared) : load<Bits, 1>(args, tile, shared);
+    block_barrier();
+    args.vector_stores ? store<Bits, kVector>(args, tile, shared)
+                       : store<Bits, 1>(args, tile, shared);
+  }
+
+  template <class Bits, int kCount>
+  DLOPS_DEVICE static void load(const Args& args, const Tile& tile, Shared& shared) {
+    constexpr int kPasses = Args::kTileElements / (kCopyThreads * kCount);
+    using Pack = CopyPack<Bits, kCount>;
+    Pack packs[kPasses] = {};
+    DLOPS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      u32 row = pass * kCopyThreads + thread_index();
+      const u32 column = args.loads_per_row.peel(row) * kCount;
+      CopyPlace place = tile.place;
+      place.advance(args.rows, tile.row + row);
+      place.advance(args.columns, tile.column + column);
+      if (row < args.tile_rows && place.valid) {
+        packs[pass] = *reinterpret_cast<const Pack*>(args.from + place.from);
+      }
+    }
+    DLOPS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      u32 row = pass * kCopyThreads + thread_index();
+      const u32 column = args.loads_per_row.peel(row) * kCount;
+      if (row >= args.tile_rows) continue;
+      DLOPS_UNROLL
+      for (int index = 0; index < kCount; ++index) {
+        shared.tile[row * args.pitch + column + index] = packs[pass].get(index);
+      }
+    }
+  }
+
+  template <class Bits, int kCount>
+  DLOPS_DEVICE static void store(const Args& args, const Tile& tile, const Shared& shared) {
+    using Pack = CopyPack<Bits, kCount>;
+    const u32 stores = args.stores_per_column.value * args.tile_columns;
+    DLOPS_NO_UNROLL
+    for (u32 next = thread_index(); next < stores; next += kCopyThreads) {
+      u32 column = next;
+      const u32 row = args.stores_per_column.peel(column) * kCount;
+      u32 run = tile.column + column;
+      if (run >= args.columns.extent.value || tile.row + row >= args.rows.extent.value) continue;
+      Pack pack{};
+      DLOPS_UNROLL
+      for (int index = 0; index < kCount; ++index) {
+        pack.set(index, shared.tile[(row + index) * args.pitch + column]);
+      }
+      CopyPlace place = tile.place;
+      place.advance(args.rows, tile.row + row);
+      place.advance(args.columns, args.columns_per_run.peel(run));
+      *reinterpret_cast<Pack*>(args.to + place.to + run * args.run_stride) = pack;
+    }
+  }
+};
+
+}  // namespace dlops
