@@ -1,0 +1,100 @@
+"""Convolution in three directions: against the peer, and every instance against the default."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import dlops
+
+from .results import DLOPS, PORTABLE, Row, Timing
+from .session import Session, precise
+from .workloads import ConvShape, conv_workloads, for_cpu, held_out_workloads
+
+# There are many instances to a row, and only their order matters.
+_INSTANCE_BUDGET_SHARE = 0.25
+
+
+def _peer(direction: str, shape: ConvShape, *tensors: torch.Tensor) -> Any:
+    x, weight, dy = tensors
+    no_output_padding = [0] * len(shape.size)
+    geometry = (shape.stride, shape.pad, shape.dilation, False, no_output_padding, shape.groups)
+    if direction == "fwd":
+        return torch.ops.aten.convolution(x, weight, None, *geometry)
+    wanted = [direction == "bwd-data", direction == "bwd-weight", False]
+    gradients = torch.ops.aten.convolution_backward(dy, x, weight, None, *geometry, wanted)
+    return gradients[wanted.index(True)]
+
+
+def _tags(shape: ConvShape) -> list[str]:
+    dense, half = shape.groups == 1, shape.dtype != "float32"
+    classes = {
+        "dense": dense,
+        "wide": dense and min(shape.c, shape.k) >= 64,
+        "16-bit": half,
+        "float32": not half,
+    }
+    return [name for name, applies in classes.items() if applies]
+
+
+def _fill(session: Session, shape: ConvShape, sections: set[str], row: Row) -> None:
+    machine, direction = session.machine, row.variant
+    shapes = (shape.input_shape, shape.weight_shape, shape.output_shape)
+    x, weight, dy = (machine.random(s, shape.dtype, channels_last=True) for s in shapes)
+    weight /= math.sqrt(weight[0].numel())
+    dy /= 8  # keeps a weight gradient of a million terms within float16
+    op, arguments = shape.call(direction, x, weight, dy)
+
+    def ours(kernel: str | None = None) -> Callable[[], Any]:
+        return functools.partial(op, *arguments, kernel=kernel, **shape.geometry)
+
+    matrix_cores = shape.dtype != "float32" and shape.weight_shape[1] > 1
+    row.floor = machine.floor(shape.bytes, shape.flops, matrix_cores)
+    plan = dlops.explain(op, *arguments, **shape.geometry)
+    row.scratch_bytes, row.copies = plan.workspace_bytes, list(plan.copies)
+    serving = [c for c in dlops.candidates(op, *arguments, **shape.geometry) if not c.declined]
+    expected = session.reference(lambda: _peer(direction, shape, *precise(x, weight, dy)))
+
+    row.ours[DLOPS] = Timing(kernel=plan.kernel)
+    entries = [(row.ours[DLOPS], ours())]
+    if "portable" in sections:
+        best = next((c.kernel for c in serving if c.kernel.startswith("igemm")), None)
+        row.ours[PORTABLE] = Timing(kernel=best)
+        if best is not None:
+            entries.append((row.ours[PORTABLE], ours(best)))
+    if sections & {"conv", "portable"}:
+        peer = row.peers[machine.conv_peer] = Timing()
+        entries.insert(0, (peer, lambda: _peer(direction, shape, x, weight, dy)))
+        session.race(entries, expected, session.options.budget)
+    if "instances" in sections:
+        row.instances = {
+            c.kernel: Timing(kernel=c.kernel, estimated_seconds=c.estimated_seconds)
+            for c in serving
+        }
+        entries = [(timing, ours(name)) for name, timing in row.instances.items()]
+        session.race(entries, expected, session.options.budget * _INSTANCE_BUDGET_SHARE)
+        if not row.peers:
+            row.ours[DLOPS] = row.instances[plan.kernel]
+
+
+def _run(
+    session: Session, section: str, workloads: dict[str, ConvShape], sections: set[str]
+) -> None:
+    for name, shape in workloads.items():
+        if not session.wants(name):
+            continue
+        sized = for_cpu(shape) if session.machine.kind == "cpu" else shape
+        for direction in session.options.directions:
+            row = Row(section, name, direction, str(sized), _tags(sized))
+            session.measure(row, functools.partial(_fill, session, sized, sections))
+
+
+def workloads(session: Session) -> None:
+    """Serves three sections, which share their data and their references."""
+    _run(session, "conv", conv_workloads(), set(session.options.sections))
+
+
+def held_out(session: Session) -> None:
+    _run(session, "held-out", held_out_workloads(session.options.seed), {"instances"})

@@ -1,0 +1,29 @@
+"""What to measure."""
+
+from dataclasses import dataclass
+
+from .workloads import DIRECTIONS
+
+SECTIONS = {
+    "conv": "the workloads against cuDNN, MIOpen or torch's CPU kernels, with their scratch",
+    "portable": "the same rows on the portable main loop",
+    "instances": "every instance on the workloads, against the default choice",
+    "held-out": "the same on 30 random shapes",
+    "group-norm": "GroupNorm + SiLU + pad against torch.compile and comfy-kitchen",
+    "group-norm-backward": "the gradient of GroupNorm + SiLU against torch.compile",
+    "batch-norm": "BatchNorm training, forward and backward, in both memory orders",
+    "host": "host time per call, from torch and CuPy",
+    "import": "import dlops and the first convolution, in a new process",
+}
+CPU_SECTIONS = ("conv", "group-norm")
+
+
+@dataclass(frozen=True)
+class Options:
+    sections: tuple[str, ...] = ()  # none means those that have a target on the device
+    rows: tuple[str, ...] = ()  # patterns; none means every row
+    directions: tuple[str, ...] = DIRECTIONS
+    device: str | None = None
+    budget: float = 0.03  # seconds of samples for each time
+    compile: bool = True
+    seed: int = 0  # of the held-out shapes

@@ -1,0 +1,46 @@
+"""Runs the chosen sections."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from . import conv, host, norms
+from .machine import machine_for
+from .options import CPU_SECTIONS, SECTIONS, Options
+from .results import Report, Row
+from .session import Session
+
+_RUNNERS: dict[str, Callable[[Session], None]] = {
+    "conv": conv.workloads,
+    "portable": conv.workloads,
+    "instances": conv.workloads,
+    "held-out": conv.held_out,
+    "group-norm": norms.group_norm,
+    "group-norm-backward": norms.group_norm_backward,
+    "batch-norm": norms.batch_norm,
+    "host": host.call_time,
+    "import": host.first_call,
+}
+
+
+def run(
+    options: Options, on_start: Callable[[Report], None], on_row: Callable[[Row], None]
+) -> Report:
+    """Measures, and returns what it has even if the device faults or the user interrupts."""
+    machine = machine_for(options.device)
+    default = CPU_SECTIONS if machine.kind == "cpu" else tuple(SECTIONS)
+    options = replace(options, sections=options.sections or default)
+    report = Report({})
+    if options.rows:
+        report.caveats["rows"] = f"only rows that match {' '.join(options.rows)} were measured"
+    try:
+        with machine.configured():
+            report.machine = machine.describe()
+            on_start(report)
+            session = Session(machine, options, report, on_row)
+            for runner in dict.fromkeys(_RUNNERS[section] for section in options.sections):
+                runner(session)
+    except (RuntimeError, KeyboardInterrupt) as error:
+        if not report.rows:
+            raise
+        report.caveats["stopped"] = f"the run stopped early: {str(error) or 'interrupted'}"
+    return report

@@ -1,0 +1,121 @@
+"""Runs the contenders of a row against each other, and keeps one failure from ending the run."""
+
+import contextlib
+import fnmatch
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .machine import Call, Machine, Sampler
+from .options import Options
+from .results import Report, Row, Timing
+
+Entries = Sequence[tuple[Timing, Call]]
+
+# A result further than this from the reference is wrong, and its time does not count.
+_WRONG_BEYOND = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+
+
+class DeviceLostError(RuntimeError):
+    """The device has faulted, and every later call would fail too."""
+
+
+def _describe(error: Exception) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _outputs(result: Any) -> list[torch.Tensor]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def precise(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Copies in a wider type than the first, for a reference.
+
+    They are channels-first, so that torch's cache of cuDNN plans never serves a measured call the
+    untuned plan of a reference.
+    """
+    dtype = torch.float64 if tensors[0].dtype == torch.float32 else torch.float32
+    return [t.detach().to(dtype, memory_format=torch.contiguous_format) for t in tensors]
+
+
+@dataclass
+class Session:
+    machine: Machine
+    options: Options
+    report: Report
+    on_row: Callable[[Row], None]
+
+    def wants(self, name: str) -> bool:
+        """A pattern matches a row's whole name, its suite, or its name within the suite."""
+        return not self.options.rows or any(
+            fnmatch.fnmatch(part, pattern)
+            for pattern in self.options.rows
+            for part in (name, *name.split("/"))
+        )
+
+    @contextlib.contextmanager
+    def _guard(self, subject: Row | Timing) -> Iterator[None]:
+        try:
+            yield
+            self.machine.synchronize()
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            subject.failure = _describe(error)
+            try:
+                self.machine.synchronize()
+            except RuntimeError as fault:
+                raise DeviceLostError(subject.failure) from fault
+
+    def measure(self, row: Row, fill: Callable[[Row], None]) -> None:
+        """`fill` takes the row's measurements. The row is reported whatever happens."""
+        try:
+            with self._guard(row):
+                fill(row)
+        finally:
+            self.report.rows.append(row)
+            self.on_row(row)
+
+    def reference(self, call: Call) -> list[torch.Tensor]:
+        """The results of `call`, which runs once and so is not worth autotuning."""
+        tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        try:
+            return [result.detach() for result in _outputs(call())]
+        finally:
+            torch.backends.cudnn.benchmark = tuning
+
+    def race(self, entries: Entries, expected: list[torch.Tensor], budget: float) -> None:
+        """Checks each contender against `expected`, then times those that pass, interleaved."""
+        passed: list[tuple[Timing, Sampler]] = []
+        for timing, call in entries:
+            with self._guard(timing):
+                self._check(timing, _outputs(call()), expected)
+                if not timing.failure:
+                    passed.append((timing, self.machine.sampler(call)))
+        times = self.machine.race([sampler for _, sampler in passed], budget)
+        for (timing, _), seconds in zip(passed, times, strict=True):
+            timing.seconds = seconds
+
+    @staticmethod
+    def _check(timing: Timing, results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
+        errors = []
+        for at, (result, _) in enumerate(zip(results, expected, strict=True)):
+            if result.shape != expected[at].shape:
+                raise ValueError(f"the result is {result.shape}, not {expected[at].shape}")
+            if expected[at].stride() != result.stride():
+                expected[at] = torch.empty_like(result, dtype=expected[at].dtype).copy_(
+                    expected[at]
+                )
+            errors.append(float((result.detach() - expected[at]).norm() / expected[at].norm()))
+            # The next contender may be given this memory, and must not find the answer in it.
+            result.detach().fill_(math.nan)
+        if not all(map(math.isfinite, errors)):
+            timing.failure = "wrong result: it holds NaN or infinity"
+            return
+        timing.error = max(errors)
+        if timing.error > _WRONG_BEYOND[results[0].dtype]:
+            timing.failure = f"wrong result: relative error {timing.error:.1e}"

@@ -1,0 +1,145 @@
+"""The convolutions that are measured."""
+
+import csv
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import Any
+
+import dlops
+
+from ..kernelsets.declare import size_of
+
+DIRECTIONS = ("fwd", "bwd-data", "bwd-weight")
+DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+# What one CPU row may cost, so that all of them finish in a minute or two.
+_CPU_FLOPS, _CPU_BYTES = 4e9, 32 << 20
+
+
+@dataclass(frozen=True)
+class ConvShape:
+    """A forward convolution. `c` and `k` count the channels of all groups together."""
+
+    n: int
+    c: int
+    k: int
+    groups: int
+    size: tuple[int, ...]
+    filter: tuple[int, ...]
+    stride: tuple[int, ...]
+    pad: tuple[int, ...]
+    dilation: tuple[int, ...]
+    dtype: str
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.n, self.c, *self.size)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.k, self.c // self.groups, *self.filter)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        axes = zip(self.size, self.filter, self.stride, self.pad, self.dilation, strict=True)
+        return (self.n, self.k, *((i + 2 * p - d * (f - 1) - 1) // s + 1 for i, f, s, p, d in axes))
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """Keyword arguments that dlops and torch both take."""
+        return {
+            "stride": self.stride,
+            "padding": self.pad,
+            "dilation": self.dilation,
+            "groups": self.groups,
+        }
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.output_shape) * math.prod(self.weight_shape[1:])
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic in any direction: each of the three tensors once."""
+        shapes = (self.input_shape, self.weight_shape, self.output_shape)
+        return size_of(self.dtype) * sum(map(math.prod, shapes))
+
+    def call(
+        self, direction: str, x: Any, weight: Any, dy: Any
+    ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The direction's op and its positional arguments."""
+        if direction == "fwd":
+            return dlops.conv, (x, weight)
+        if direction == "bwd-data":
+            return dlops.conv_backward_data, (dy, weight, self.input_shape)
+        return dlops.conv_backward_weight, (x, dy, self.weight_shape)
+
+    def __str__(self) -> str:
+        def axes(values: tuple[int, ...]) -> str:
+            return "x".join(map(str, values))
+
+        return (
+            f"{self.dtype} N{self.n} C{self.c} K{self.k} G{self.groups}, size {axes(self.size)}, "
+            f"filter {axes(self.filter)}, stride {axes(self.stride)}, pad {axes(self.pad)}, "
+            f"dilation {axes(self.dilation)}"
+        )
+
+
+def conv_workloads() -> dict[str, ConvShape]:
+    """The rows of conv_workloads.csv, by "suite/name"."""
+    text = resources.files(__package__).joinpath("conv_workloads.csv").read_text()
+    workloads = {}
+    for row in csv.DictReader(text.splitlines()):
+        size, taps = (tuple(map(int, row[column].split("x"))) for column in ("size", "kernel"))
+        n, c, k, groups = (int(row[column]) for column in ("n", "c", "k", "groups"))
+        stride, pad, dilation = ((int(row[a]),) * len(size) for a in ("stride", "pad", "dilation"))
+        workloads[f"{row['suite']}/{row['name']}"] = ConvShape(
+            n, c, k, groups, size, taps, stride, pad, dilation, DTYPE_NAMES[row["dtype"]]
+        )
+    return workloads
+
+
+def held_out_workloads(seed: int, count: int = 30) -> dict[str, ConvShape]:
+    """Plausible layers that no cost model was fitted on. Another seed gives a fresh set."""
+    rng = random.Random(seed)
+    widths = (32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
+    workloads: dict[str, ConvShape] = {}
+    while len(workloads) < count:
+        frames = (rng.randint(3, 12),) if rng.random() < 0.2 else ()
+        size = (*frames, *(round(2 ** rng.uniform(3, 8)) for _ in range(2)))
+        taps, stride = rng.choice((1, 3, 3, 3, 5)), rng.choice((1, 1, 1, 2))
+        shape = ConvShape(
+            n=rng.choice((1, 1, 2, 4, 8, 16, 32, 64)),
+            c=rng.choice(widths),
+            k=rng.choice(widths),
+            groups=rng.choice((1, 1, 1, 1, 1, 1, 2, 4)),
+            size=size,
+            filter=(taps,) * len(size),
+            stride=(stride,) * len(size),
+            pad=(taps // 2,) * len(size),
+            dilation=(1,) * len(size),
+            dtype=rng.choice(("float16", "bfloat16") * 4 + ("float32",)),
+        )
+        if 2e8 < shape.flops < (2e10 if shape.dtype == "float32" else 2e11):
+            workloads[f"held_out/{len(workloads)}"] = shape
+    return workloads
+
+
+def for_cpu(shape: ConvShape) -> ConvShape:
+    """The same layer in float32, with its batch and then its longest side halved until it fits."""
+    shape = replace(shape, dtype="float32")
+    while shape.flops > _CPU_FLOPS or shape.bytes > _CPU_BYTES:
+        outputs = shape.output_shape[2:]
+        if shape.n > 1:
+            shape = replace(shape, n=shape.n // 2)
+        elif max(outputs) > 1:
+            axis = outputs.index(max(outputs))
+            size = list(shape.size)
+            size[axis] -= outputs[axis] // 2 * shape.stride[axis]
+            shape = replace(shape, size=tuple(size))
+        else:
+            break
+    return shape

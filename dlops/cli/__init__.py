@@ -1,0 +1,71 @@
+"""The `dlops` command.
+
+A module of this package that defines `add_arguments(parser)` and `run(args) -> int` is the command
+of that name, and its docstring is the help. Every command gets `--json`.
+"""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+import dlops
+
+from .miopen import join_driver_line
+
+# The extra that brings each optional import.
+_EXTRAS = {
+    "torch": "bench",
+    "matplotlib": "bench",
+    "safetensors": "demo",
+    "huggingface_hub": "demo",
+    "PIL": "demo",
+    "skimage": "demo",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dlops", description=dlops.__doc__)
+    parser.add_argument("--version", action="version", version=f"dlops {dlops.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        if not hasattr(module, "run"):
+            continue
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            found.name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON in place of text")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 1 if a check failed, or 2 if the command could not run."""
+    args = _parser().parse_args(join_driver_line(sys.argv[1:] if argv is None else argv))
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ModuleNotFoundError as error:
+        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+        fix = f"install dlops with its [{extra}] extra" if extra else "install it with pip"
+        message = f"{error.name} is missing; {fix}"
+    except (dlops.Error, ValueError, OSError, MemoryError) as error:
+        message = " ".join(str(error).split()) or type(error).__name__
+    else:
+        return status
+    print(f"dlops {args.command}: error: {message}", file=sys.stderr)
+    return 2

@@ -1,0 +1,173 @@
+"""Time dlops beside cuDNN, MIOpen, torch.compile and comfy-kitchen.
+
+Rows print as they finish, and then each performance target with its figure. The exit status is 1
+if a row failed or gave a wrong result; a missed target does not change it.
+"""
+
+import argparse
+import functools
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from ..bench.options import SECTIONS, Options
+from ..bench.results import DLOPS, Report, Row, Timing
+from ..bench.targets import outcomes, suite_speedups
+from ..bench.workloads import DIRECTIONS
+from .output import format_bytes, format_figure, format_seconds, print_json, print_table
+
+_LINE = "{:<45} {:>10} {:>10} {:>10} {:>8} {:>8} {:>8} {:>10}  {}"
+_HEADER = ("row", "floor", "peer", "dlops", "speed-up", "peer err", "our err", "scratch", "")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "sections:\n" + "\n".join(f"  {n:<21}{text}" for n, text in SECTIONS.items())
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help="default: all with a target on the device")
+    add("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else the CPU)")
+    add("--rows", nargs="+", default=[], metavar="PATTERN", help="resnet, resnet/stem, '*rgb'")
+    add("--directions", nargs="+", choices=DIRECTIONS, default=DIRECTIONS)
+    add("--budget", type=float, default=30, metavar="MS", help="samples for each time (default 30)")
+    add("--no-compile", action="store_true", help="use eager torch in place of torch.compile")
+    add("--seed", type=int, default=0, help="of the held-out shapes")
+    add("--verbose", action="store_true", help="print each problem, and every instance's time")
+    add("--save", type=Path, metavar="FILE", help="also write the JSON to a file")
+    add("--plot", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="show saved runs; measure nothing")
+
+
+def _print_start(report: Report) -> None:
+    machine, ceilings = report.machine, report.machine["ceilings"]
+    print(machine["name"] + "; " + ", ".join(f"{n} {v}" for n, v in machine["versions"].items()))
+    matrix = f"{ceilings['matrix_flops'] / 1e12:.3g} TFLOP/s 16-bit, "
+    print(
+        f"measured ceilings: {matrix if machine['kind'] == 'gpu' else ''}"
+        f"{ceilings['vector_flops'] / 1e12:.3g} TFLOP/s float32, "
+        f"{ceilings['bytes_per_second'] / 1e9:.0f} GB/s, "
+        f"{format_seconds(ceilings['launch_seconds'])} a launch\n"
+    )
+    print(_LINE.format(*_HEADER).rstrip(), flush=True)
+
+
+def _remarks(row: Row) -> str:
+    remarks = [row.ours.get(DLOPS, Timing()).kernel or ""]
+    if row.section != "conv":
+        remarks += [f"{name} {format_seconds(peer.seconds)}" for name, peer in row.peers.items()]
+    remarks += [
+        f"{name} {format_seconds(timing.seconds)} = {format_figure(row.speedup(name), '.2f')}x "
+        f"{timing.kernel or ''}".strip()
+        for name, timing in row.ours.items()
+        if name != DLOPS
+    ]
+    if row.instances and (regret := row.regret()) is not None:
+        best = row.best_instance().kernel
+        remarks.append(f"{regret:.2f}x the time of {best}" if regret > 1 else "the best instance")
+    if row.copies:
+        remarks.append("copies " + ", ".join(copy.partition(":")[0] for copy in row.copies))
+    return "; ".join(filter(None, remarks))
+
+
+def _print_row(verbose: bool, row: Row) -> None:
+    ours, peer = row.ours.get(DLOPS, Timing()), row.best_peer()
+    times = map(format_seconds, (row.floor, peer.seconds, ours.seconds))
+    errors = (format_figure(timing.error, ".1e") for timing in (peer, ours))
+    speedup, scratch = format_figure(row.speedup(), ".2f"), format_bytes(row.scratch_bytes)
+    print(_LINE.format(row.label, *times, speedup, *errors, scratch, _remarks(row)).rstrip())
+    if verbose:
+        print(f"    {row.problem}")
+        for timing in sorted(row.instances.values(), key=lambda t: t.seconds or float("inf")):
+            measured, estimated = map(format_seconds, (timing.seconds, timing.estimated_seconds))
+            print(f"    {measured:>10}, estimated {estimated:>10}  {timing.kernel}")
+    for failure in row.failures():
+        print(f"    FAILED {failure}")
+    sys.stdout.flush()
+
+
+def _print_summary(report: Report) -> None:
+    if suites := suite_speedups(report):
+        print("\nConvolution speed-up, geometric means")
+        columns = (*DIRECTIONS, "all")
+        print_table(
+            ("suite", *columns),
+            [
+                (suite, *(format_figure(means.get(column), ".2f") for column in columns))
+                for suite, means in suites.items()
+            ],
+        )
+    print(f"\nTargets, on {report.machine['name']}")
+    print_table(
+        ("work", "rows", "taking", "figure", "target", "verdict", "worst row"),
+        [
+            (
+                *(item.work, item.rows, item.summary, format_figure(item.figure, ".3g")),
+                *(item.target, item.verdict),
+                f"{item.worst_row} ({item.worst_figure:.3g})" if item.worst_row else "",
+            )
+            for item in outcomes(report)
+        ],
+    )
+    for caveat in report.caveats.values():
+        print(f"note: {caveat}")
+    if failed := [row.label for row in report.rows if row.failures()]:
+        print(f"FAILED rows: {', '.join(failed)}")
+
+
+def _measure(args: argparse.Namespace) -> Report:
+    if unknown := [section for section in args.sections if section not in SECTIONS]:
+        raise ValueError(f"{unknown[0]!r} is not a section; use {', '.join(SECTIONS)}")
+    if not 0 < args.budget <= 60_000:
+        raise ValueError(f"--budget {args.budget:g} is not between 0 and 60000 ms")
+    from ..bench.run import run as run_sections
+
+    options = Options(
+        sections=tuple(args.sections),
+        rows=tuple(args.rows),
+        directions=tuple(args.directions),
+        device=args.device,
+        budget=args.budget / 1e3,
+        compile=not args.no_compile,
+        seed=args.seed,
+    )
+    start = time.monotonic()
+
+    def progress(row: Row) -> None:
+        print(f"{time.monotonic() - start:6.1f} s  {row.label}", file=sys.stderr, flush=True)
+
+    if args.json:
+        report = run_sections(options, lambda _: None, progress)
+    else:
+        report = run_sections(options, _print_start, functools.partial(_print_row, args.verbose))
+        print(f"{len(report.rows)} rows in {time.monotonic() - start:.1f} s")
+    if not report.rows:
+        raise ValueError(f"--rows {' '.join(args.rows)} matches no row of these sections")
+    return report
+
+
+def run(args: argparse.Namespace) -> int:
+    # What would fail after the measurements is tried before them.
+    for path in (args.save, args.plot):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if args.plot:
+        from ..bench.plot import save_plot
+
+    report = Report.load(args.load) if args.load else _measure(args)
+    document = report.as_json() | {
+        "suite_speedups": suite_speedups(report),
+        "targets": [asdict(outcome) for outcome in outcomes(report)],
+    }
+    if args.save:
+        args.save.write_text(json.dumps(document, indent=1) + "\n")
+    if args.json:
+        print_json(document)
+    else:
+        if args.load:
+            _print_start(report)
+            for row in report.rows:
+                _print_row(args.verbose, row)
+        _print_summary(report)
+    if args.plot:
+        save_plot(report, args.plot)
+    return int("stopped" in report.caveats or any(row.failures() for row in report.rows))

@@ -1,0 +1,118 @@
+"""Reads the `MIOpenDriver conv...` lines that MIOPEN_ENABLE_LOGGING_CMD=1 prints."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..bench.workloads import DIRECTIONS, ConvShape
+
+_PROGRAM = re.compile(r"MIOpenDriver(\.exe)?", re.IGNORECASE)
+_DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
+# Each option that affects the problem: its letter and the driver's default.
+_OPTIONS = {
+    "batchsize": ("n", "100"),
+    "in_channels": ("c", "3"),
+    "out_channels": ("k", "32"),
+    "group_count": ("g", "1"),
+    "spatial_dim": ("_", "2"),
+    "forw": ("F", "0"),
+    "mode": ("m", "conv"),
+    "pad_mode": ("z", "default"),
+    "in_layout": ("I", "NCHW"),
+    **{
+        f"{name}_{axis}": (letter, default)
+        for name, letters, default in (
+            ("in", "!HW", "32"),
+            ("fil", "@yx", "3"),
+            ("conv_stride", "#uv", "1"),
+            ("pad", "$pq", "0"),
+            ("dilation", "^lj", "1"),
+            ("trans_output_pad", "%YX", "0"),
+        )
+        for axis, letter in zip("dhw", letters, strict=True)
+    },
+}
+_BY_LETTER = {letter: name for name, (letter, _) in _OPTIONS.items()}
+_OUR_OPTIONS = ("--arch", "--device", "--split-k", "--json")
+
+
+def is_driver_line(text: str) -> bool:
+    return _PROGRAM.search(text) is not None
+
+
+def join_driver_line(argv: Sequence[str]) -> list[str]:
+    """Makes an unquoted line one argument. It runs to the end, or to one of dlops' own options."""
+    for at, word in enumerate(argv):
+        if word.lower().endswith("miopendriver"):
+            line = list(itertools.takewhile(lambda w: not w.startswith(_OUR_OPTIONS), argv[at:]))
+            return [*argv[:at], " ".join(line), *argv[at + len(line) :]]
+    return list(argv)
+
+
+def _values(words: list[str]) -> dict[str, str]:
+    values = {name: default for name, (_, default) in _OPTIONS.items()}
+    for flag, value in itertools.zip_longest(words[::2], words[1::2]):
+        if not flag.startswith("-") or value is None:
+            raise ValueError(
+                f"the MIOpenDriver line has {flag!r} where a flag and its value belong"
+            )
+        # The driver's other options say how to time and verify.
+        name = flag[2:].lower() if flag.startswith("--") else _BY_LETTER.get(flag[1:])
+        if name in values:
+            values[name] = value.lower()
+    return values
+
+
+def parse_driver_line(line: str) -> tuple[ConvShape, list[str], bool]:
+    """The convolution, its directions, and whether its tensors are channels-last."""
+    program, *words = _PROGRAM.split(line)[-1].split() or [""]
+    if program.lower() not in _DTYPES:
+        raise ValueError(f"MIOpenDriver {program!r} is not one of {', '.join(_DTYPES)}")
+    values = _values(words)
+
+    def number(name: str, allowed: range = range(2**31)) -> int:
+        if not re.fullmatch(r"[0-9]{1,10}", values[name]) or int(values[name]) not in allowed:
+            raise ValueError(
+                f"MIOpenDriver's --{name} is {values[name]!r}, "
+                f"not a whole number from {allowed[0]} to {allowed[-1]}"
+            )
+        return int(values[name])
+
+    def per_axis(name: str) -> tuple[int, ...]:
+        return tuple(number(f"{name}_{a}") for a in "dhw"[-number("spatial_dim", range(2, 4)) :])
+
+    if values["mode"] not in ("conv", "trans"):
+        raise ValueError(f"MIOpenDriver's --mode is {values['mode']!r}, not conv or trans")
+    if values["pad_mode"] not in ("default", "conv"):
+        raise ValueError(f"--pad_mode {values['pad_mode']} is not read; give the pads by -p and -q")
+    shape = ConvShape(
+        n=number("batchsize"),
+        c=number("in_channels"),
+        k=number("out_channels"),
+        groups=number("group_count"),
+        size=per_axis("in"),
+        filter=per_axis("fil"),
+        stride=per_axis("conv_stride"),
+        pad=per_axis("pad"),
+        dilation=per_axis("dilation"),
+        dtype=_DTYPES[program.lower()],
+    )
+    by_bit = list(DIRECTIONS)
+    if values["mode"] == "trans":
+        shape = _transposed(shape, per_axis("trans_output_pad"))
+        by_bit[:2] = by_bit[1::-1]
+    mask = number("forw", range(8)) or 7
+    directions = [direction for bit, direction in enumerate(by_bit) if mask >> bit & 1]
+    return shape, directions, values["in_layout"].endswith("c")
+
+
+def _transposed(shape: ConvShape, output_pad: tuple[int, ...]) -> ConvShape:
+    """The convolution whose backward-data is this transposed one."""
+    axes = zip(
+        shape.size, shape.filter, shape.stride, shape.pad, shape.dilation, output_pad, strict=True
+    )
+    size = tuple((i - 1) * s - 2 * p + d * (f - 1) + 1 + extra for i, f, s, p, d, extra in axes)
+    if any(extra and extra >= step for extra, step in zip(output_pad, shape.stride, strict=True)):
+        raise ValueError(f"the output padding {output_pad} must be below the stride {shape.stride}")
+    return replace(shape, c=shape.k, k=shape.c, size=size)
