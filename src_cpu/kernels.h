@@ -13,11 +13,67 @@ struct CopyLoops {
   i64 count[3], from_stride[3], to_stride[3];
 };
 
+// c[row][v] = sum over i of a[row_offsets[row] + depth_offsets[i]] * b[i][v], for a few v.
+// The offset tables stand for any geometry, so this one loop serves every convolution.
+struct Product {
+  const float* a;
+  const i64 *row_offsets, *depth_offsets;
+  i64 rows, depth;
+  const float* b;     // dense
+  const float* bias;  // null, or laid out as one row of b
+  float* c;
+  i64 c_row_stride, c_vector_stride;
+  bool accumulate;
+};
+
+// The entries of c are vectors. Those of one factor may be single floats.
+enum ProductForm { kScalarTimesVector, kVectorTimesVector, kVectorTimesScalar };
+inline constexpr int kMaxVectors = 4;
+
+struct Multiplier {
+  int rows;  // held in registers at a time; 0 if there are too few registers
+  void (*run)(const Product&);
+};
+
+// Floats in rows that are dense. Null `data` stands for an absent one.
+struct Matrix {
+  float* data;
+  i64 row_stride;
+};
+
+// The matrices of one norm kernel, whose coefficients and sums belong to rows or to columns.
+struct Sheet {
+  i64 rows, columns;
+  bool by_column;
+};
+
+// z = (x - centre) * scale + shift + residual
+struct Affine {
+  Matrix x, residual;
+  const float *centre, *scale, *shift;
+};
+
 struct Kernels {
   const char* isa;
   int lanes;  // floats in a vector
 
   void (*copy[3][3])(const CopyLoops&);  // by the types of `from` and `to`
+  Multiplier multiply[3][kMaxVectors];   // by form, and by the count of v less one
+
+  void (*add)(float* sums, const float* terms, i64 count);
+  void (*activate)(Activation, float* values, i64 count);
+
+  // out = activation(z)
+  void (*normalise)(Sheet, Affine, Activation, Matrix out);
+  // out = dy * activation'(z)
+  void (*gate)(Sheet, Affine, Activation, Matrix dy, Matrix out);
+  // out = z + other * other_scale
+  void (*combine)(Sheet, Affine, Matrix other, const float* other_scale, Matrix out);
+
+  // Each overwrites its results. With d = x - centre, where a null centre is zero:
+  void (*sum)(Sheet, Matrix x, float* of_x);
+  void (*sum_squares)(Sheet, Matrix x, const float* centre, float* of_d, float* of_d_d);
+  void (*sum_products)(Sheet, Matrix x, const float* centre, Matrix y, float* of_y, float* of_y_d);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

@@ -8,9 +8,6 @@
 
 namespace dlops::cpu {
 
-// Work is cut by shape alone, never by the thread count, into about this many tasks or more.
-inline constexpr i64 kEnoughTasks = 128;
-
 // The arrays of a task's private memory.
 class MemoryLayout {
  public:
@@ -57,10 +54,10 @@ struct Work {
 };
 
 // Appends a step that calls `task(context, index, memory)` once for each index.
+// Steps may share `callers_memory`.
 template <class Task>
-void parallel_step(Builder& builder, const Work& work, Task task) {
+void parallel_step(Builder& builder, const Work& work, AlignedScratch callers_memory, Task task) {
   constexpr double kCyclesPerSecond = 3e9;
-  const AlignedScratch callers_memory(builder, work.memory_bytes);
   builder.compute(work.cycles / kCyclesPerSecond, [=](const RunContext& context) {
     const auto bound = [&](i64 index, char* memory) { task(context, index, memory); };
     const auto call = [](const void* closure, i64 index, char* memory) {
@@ -68,6 +65,11 @@ void parallel_step(Builder& builder, const Work& work, Task task) {
     };
     run_tasks({work.tasks, call, &bound, work.memory_bytes}, callers_memory.in<char>(context));
   });
+}
+
+template <class Task>
+void parallel_step(Builder& builder, const Work& work, Task task) {
+  parallel_step(builder, work, AlignedScratch(builder, work.memory_bytes), std::move(task));
 }
 
 }  // namespace dlops::cpu

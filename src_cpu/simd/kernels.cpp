@@ -1,5 +1,8 @@
 // Compiled once for each instruction set.
 #include "src_cpu/simd/copy.h"
+#include "src_cpu/simd/elementwise.h"
+#include "src_cpu/simd/multiply.h"
+#include "src_cpu/simd/sums.h"
 
 namespace dlops::cpu {
 
@@ -12,6 +15,20 @@ constinit const Kernels DLOPS_ISA_TABLE = {
               Copier<Float16, BFloat16>::run},
              {Copier<BFloat16, Float32>::run, Copier<BFloat16, Float16>::run,
               Copier<UpperHalf, UpperHalf>::run}},
+    .multiply = {{multiplier<kScalarTimesVector, 1>(), multiplier<kScalarTimesVector, 2>(),
+                  multiplier<kScalarTimesVector, 3>(), multiplier<kScalarTimesVector, 4>()},
+                 {multiplier<kVectorTimesVector, 1>(), multiplier<kVectorTimesVector, 2>(),
+                  multiplier<kVectorTimesVector, 3>(), multiplier<kVectorTimesVector, 4>()},
+                 {multiplier<kVectorTimesScalar, 1>(), multiplier<kVectorTimesScalar, 2>(),
+                  multiplier<kVectorTimesScalar, 3>(), multiplier<kVectorTimesScalar, 4>()}},
+    .add = add,
+    .activate = activate_in_place,
+    .normalise = normalise,
+    .gate = gate,
+    .combine = combine,
+    .sum = sum,
+    .sum_squares = sum_squares,
+    .sum_products = sum_products,
 };
 
 }  // namespace dlops::cpu

@@ -11,6 +11,7 @@
 #include "src_cpu/kernels.h"
 
 #define DLOPS_INLINE inline __attribute__((always_inline))
+#define DLOPS_INLINE_LAMBDA __attribute__((always_inline))
 #define DLOPS_UNROLL _Pragma("GCC unroll 16")
 
 namespace dlops::cpu {
@@ -73,6 +74,40 @@ DLOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// These two give `value` where it is a NaN.
+DLOPS_INLINE Floats at_least(Floats bound, Floats value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, bound, value);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(bound, value);
+#else
+  return bound > value ? bound : value;
+#endif
+}
+
+DLOPS_INLINE Floats at_most(Floats bound, Floats value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, bound, value);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(bound, value);
+#else
+  return bound < value ? bound : value;
+#endif
+}
+
+template <int kCount = kLanes>
+DLOPS_INLINE float sum_of_lanes(Vector<float, kCount> value) {
+  if constexpr (kCount == 4) {
+    return (value[0] + value[2]) + (value[1] + value[3]);
+  } else {
+    struct Halves {
+      Vector<float, kCount / 2> low, high;
+    };
+    const auto halves = bits_as<Halves>(value);
+    return sum_of_lanes<kCount / 2>(halves.low + halves.high);
+  }
 }
 
 // The lanes that hold data: all of them, or the first few at the end of a row. No other memory is

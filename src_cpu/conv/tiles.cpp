@@ -1,0 +1,105 @@
+#include "src_cpu/conv/tiles.h"
+
+#include <cmath>
+#include <optional>
+
+namespace dlops::cpu {
+namespace {
+
+// Half of a small second-level cache; the weights or gradients that stream by take the rest.
+constexpr i64 kCacheFloats = 64 << 10;
+
+// Of one step of depth, on a core that does two loads and two multiply-adds in a cycle.
+double step_cycles(int rows, int vectors, Lanes lanes) {
+  constexpr double kLatency = 4;
+  // Vectors of input columns often straddle two cache lines.
+  const double loads = rows * (lanes == Lanes::input ? 1.5 : 1) + vectors + 1;
+  return std::max({rows * vectors / 2.0, loads / 2, kLatency}) + loads / 20;
+}
+
+}  // namespace
+
+RegisterTile::RegisterTile(const Kernels& kernels, Lanes lanes, i64 all_filters)
+    : lanes(lanes),
+      filter_lanes(lanes == Lanes::filters ? kernels.lanes : 1),
+      group_lanes(lanes == Lanes::groups ? kernels.lanes : 1),
+      input_lanes(lanes == Lanes::input ? kernels.lanes : 1) {
+  const ProductForm form = lanes == Lanes::filters  ? kScalarTimesVector
+                           : lanes == Lanes::groups ? kVectorTimesVector
+                                                    : kVectorTimesScalar;
+  double best = INFINITY;
+  for (int count = 1; count <= kMaxVectors; ++count) {
+    const Multiplier& candidate = kernels.multiply[form][count - 1];
+    if (candidate.rows == 0) continue;
+    const double cycles = ceil_div(all_filters, count * filter_lanes) *
+                          step_cycles(candidate.rows, count, lanes) / candidate.rows;
+    if (cycles < best) best = cycles, multiplier = candidate, vectors = count;
+  }
+}
+
+double RegisterTile::cycles(double rows, double depth) const {
+  const double half = multiplier.rows / 2;
+  const double tiles = std::ceil(rows / half) / 2;
+  const double overhead = 20 + multiplier.rows * vectors * 2;
+  return 40 + tiles * (overhead + depth * step_cycles(multiplier.rows, vectors, lanes));
+}
+
+Extents rounded_up(Extents shape, const Extents& granule) {
+  for (int axis = 0; axis < kAxes; ++axis) shape[axis] = round_up(shape[axis], granule[axis]);
+  return shape;
+}
+
+i64 list_offsets(const Extents& shape, const Extents& granule, const Extents& stride,
+                 const AxisOrder& order, i64* offsets) {
+  if (product(shape) == 0) return 0;
+  offsets[0] = 0;
+  i64 count = 1;
+  for (int position = kAxes - 1; position >= 0; --position) {
+    const int axis = order[position];
+    const i64 inner = count;
+    for (i64 at = granule[axis]; at < shape[axis]; at += granule[axis]) {
+      const i64 distance = at * stride[axis];
+      for (i64 index = 0; index < inner; ++index) offsets[count++] = offsets[index] + distance;
+    }
+  }
+  return count;
+}
+
+double copy_cycles(const View& view, const Extents& shape, int buffer_axis) {
+  constexpr double kCall = 200, kStream = 0.3, kTranspose = 0.4, kSeek = 30;
+  i64 run = 1;  // neighbours in the view's memory
+  for (int pass = 0; pass < kAxes; ++pass) {
+    const i64 before = run;
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      if (view.stride[axis] == run) run *= shape[axis];
+    }
+    if (run == before) break;
+  }
+  const double transpose = view.stride[buffer_axis] == 1 ? 0 : kTranspose;
+  return kCall + product(shape) * (kStream + transpose + kSeek / std::max<i64>(run, 8));
+}
+
+Extents cheapest_tile(const Extents& shape, const Extents& granule,
+                      const std::function<TileCost(const Extents&)>& cost_of) {
+  Extents tile = granule, best = granule;
+  double best_cycles = cost_of(best).cycles;
+  for (;;) {
+    std::optional<Extents> next;
+    double next_cycles = INFINITY;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (tile[axis] >= shape[axis]) continue;
+      Extents larger = tile;
+      const i64 granules = ceil_div(shape[axis], granule[axis]);
+      larger[axis] = even_piece(granules, 2 * tile[axis] / granule[axis]) * granule[axis];
+      const TileCost cost = cost_of(larger);
+      if (cost.floats > kCacheFloats || cost.cycles >= next_cycles) continue;
+      next = larger;
+      next_cycles = cost.cycles;
+    }
+    if (!next) return best;
+    tile = *next;
+    if (next_cycles < best_cycles) best = tile, best_cycles = next_cycles;
+  }
+}
+
+}  // namespace dlops::cpu

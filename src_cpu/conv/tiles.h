@@ -1,0 +1,60 @@
+// How a convolution is cut into register tiles and cache tiles, and what each choice costs.
+#pragma once
+
+#include <functional>
+
+#include "src_cpu/block.h"
+
+namespace dlops::cpu {
+
+inline constexpr AxisOrder kPlanes{kG, kC, kN, kD, kH, kW};
+inline constexpr AxisOrder kGroupsLast{kN, kD, kH, kW, kC, kG};
+
+// What the lanes of a vector hold. Filters suit dense layers, groups suit depthwise and small
+// groups, and a part of the input (columns forward, channels for the weight) suits few filters.
+enum class Lanes { filters, groups, input };
+
+// The register tile. Its second factor is a panel: a few filters of one group or vector of groups.
+struct RegisterTile {
+  RegisterTile(const Kernels& kernels, Lanes lanes, i64 all_filters);
+
+  Lanes lanes;
+  Multiplier multiplier{};
+  int vectors = 0;
+  i64 filter_lanes, group_lanes, input_lanes;  // the vector length for one of them, else 1
+
+  i64 filters() const { return vectors * filter_lanes; }
+  i64 panel_row() const { return filters() * group_lanes; }  // floats
+  double cycles(double rows, double depth) const;
+};
+
+Extents rounded_up(Extents shape, const Extents& granule);
+
+// Lists the offset of each `granule` of a box in the given order, and returns how many there are.
+i64 list_offsets(const Extents& shape, const Extents& granule, const Extents& stride,
+                 const AxisOrder& order, i64* offsets);
+
+// Of moving a box between a view and a buffer that is dense along `buffer_axis`.
+double copy_cycles(const View& view, const Extents& shape, int buffer_axis);
+
+// Tiles are chosen by shape alone, so they allow for the threads of a typical machine: when the
+// last task ends, about this many have been idle for the length of a task.
+inline constexpr double kIdleThreads = 8;
+
+struct TileCost {
+  double cycles;  // of the whole problem on one core, and of the idle threads
+  i64 floats;     // that a task holds
+};
+
+// Doubles one axis at a time, from one granule to what fits the cache. Returns the cheapest tile.
+Extents cheapest_tile(const Extents& shape, const Extents& granule,
+                      const std::function<TileCost(const Extents&)>& cost_of);
+
+template <class Plan, class Op>
+Plan cheapest_plan(const Op& op, const Kernels& kernels) {
+  return std::ranges::min({Plan(op, kernels, Lanes::filters), Plan(op, kernels, Lanes::groups),
+                           Plan(op, kernels, Lanes::input)},
+                          {}, &Plan::cycles);
+}
+
+}  // namespace dlops::cpu

@@ -1,0 +1,126 @@
+#include <cmath>
+#include <utility>
+
+#include "src_cpu/copy.h"
+#include "src_cpu/norm/passes.h"
+
+namespace dlops::cpu {
+namespace {
+
+// While a task runs, `mean` and `squares` are sums of deviations from its centre.
+struct Moments {
+  double count = 0, mean = 0, squares = 0;
+};
+
+// Deviations are taken from the mean of a task's first tile, which is close enough to the task's
+// that their squares lose nothing, however far the data lies from zero.
+Partials<Moments> measure_tasks(Builder& builder, const Sweep& sweep, const View& x) {
+  const Partials<Moments> partials(builder, sweep);
+  MemoryLayout memory;
+  const auto buffer = memory.add<float>(sweep.tile_floats());
+  const auto vectors = memory.add<float>(3 * sweep.tile_channels());
+  parallel_step(builder, sweep.work(memory), [=](const RunContext& context, i64 index, char* own) {
+    const Box task = sweep.tasks().box(index);
+    const i64 channels = task.shape[kC];
+    float *const centre = vectors.in(own), *const sums = centre + channels;
+    float* const squares = sums + channels;
+    Moments* const moments = partials.of_task(context, index);
+    std::fill_n(moments, channels, Moments{});
+    sweep.for_each_tile(task, [&](const Box& tile) {
+      const Sheet sheet = sweep.by_channel(tile);
+      const Matrix values = sweep.load(context, x, tile, buffer.in(own));
+      if (tile.origin == task.origin) {
+        sweep.kernels().sum(sheet, values, centre);
+        const float pixels = product(tile.shape) / channels;
+        for (i64 channel = 0; channel < channels; ++channel) centre[channel] /= pixels;
+      }
+      sweep.kernels().sum_squares(sheet, values, centre, sums, squares);
+      for (i64 channel = 0; channel < channels; ++channel) {
+        moments[channel].mean += sums[channel];
+        moments[channel].squares += squares[channel];
+      }
+    });
+    const double count = product(task.shape) / channels;
+    for (i64 channel = 0; channel < channels; ++channel) {
+      Moments& own_moments = moments[channel];
+      const double drift = own_moments.mean / count;
+      own_moments = {count, centre[channel] + drift, own_moments.squares - count * drift * drift};
+    }
+  });
+  return partials;
+}
+
+}  // namespace
+
+void measure(Builder& builder, const Sweep& sweep, const View& x, float eps,
+             const Normalisation& norm, const Table& unbiased_variance) {
+  const Partials<Moments> partials = measure_tasks(builder, sweep, x);
+  const Table mean = norm.mean, rstd = norm.rstd;
+  for_each_group_step(
+      builder, partials, mean, [=](const RunContext& context, i64 unit, i64 group, auto for_each) {
+        Moments whole;
+        for_each([&](i64, const Moments& part) {
+          whole.count += part.count;
+          whole.mean += part.count * part.mean;
+        });
+        whole.mean /= whole.count;
+        for_each([&](i64, const Moments& part) {
+          const double distance = part.mean - whole.mean;
+          whole.squares += std::max(part.squares, 0.0) + part.count * distance * distance;
+        });
+        mean.at(context, unit, group) = whole.mean;
+        rstd.at(context, unit, group) = 1 / std::sqrt(whole.squares / whole.count + eps);
+        if (!unbiased_variance.view) return;
+        unbiased_variance.at(context, unit, group) = whole.squares / (whole.count - 1);
+      });
+}
+
+void apply(Builder& builder, const Sweep& sweep, const Layer& layer, const View& out) {
+  MemoryLayout memory;
+  const auto buffer = memory.add<float>(sweep.tile_floats());
+  const auto residuals = memory.add<float>(layer.residual ? sweep.tile_floats() : 0);
+  const auto vectors = memory.add<float>(3 * sweep.tile_channels());
+  parallel_step(builder, sweep.work(memory), [=](const RunContext& context, i64 index, char* own) {
+    const Box task = sweep.tasks().box(index);
+    Affine affine = layer.norm.coefficients(context, task, vectors.in(own));
+    sweep.for_each_tile(task, [&](const Box& tile) {
+      affine.x = sweep.load(context, layer.x, tile, buffer.in(own));
+      affine.residual = sweep.load(context, layer.residual, tile, residuals.in(own));
+      const Matrix results = sweep.target(context, out, tile, buffer.in(own));
+      sweep.kernels().normalise(sweep.by_channel(tile), affine, layer.activation, results);
+      sweep.commit(context, out, tile, results);
+    });
+  });
+}
+
+View interior_of(const View& out, const Padding& padding) {
+  View interior = out;
+  for (int spatial = 0; spatial < 3; ++spatial) {
+    const i64 before = padding.before[spatial];
+    interior = interior.slice(kD + spatial, before,
+                              out.shape[kD + spatial] - before - padding.after[spatial]);
+  }
+  return interior;
+}
+
+// One axis at a time, from what the result already holds, which takes care of the corners.
+void fill_border(Builder& builder, const View& out, const Padding& padding, const View& history) {
+  Padding remaining = padding;
+  for (int spatial = 2; spatial >= 0; --spatial) {
+    const int axis = kD + spatial;
+    const i64 before = std::exchange(remaining.before[spatial], 0);
+    const i64 after = std::exchange(remaining.after[spatial], 0);
+    const View region = interior_of(out, remaining);
+    const auto source = [&](i64 reflected, i64 edge, i64 count) -> View {
+      if (padding.mode[spatial] == PadMode::zeros) return {};
+      if (padding.mode[spatial] == PadMode::replicate) return region.slice(axis, edge, count, 0);
+      return region.slice(axis, reflected, count, -1);
+    };
+    const i64 end = region.shape[axis] - after;
+    const View front = axis == kD && history ? history : source(2 * before, before, before);
+    plan_copy({front, region.slice(axis, 0, before)}, builder);
+    plan_copy({source(end - 2, end - 1, after), region.slice(axis, end, after)}, builder);
+  }
+}
+
+}  // namespace dlops::cpu

@@ -1,0 +1,115 @@
+// RMSNorm. A tile holds every channel of its pixels, so each direction is a single pass.
+#include <cmath>
+
+#include "src_cpu/norm/passes.h"
+
+namespace dlops::cpu {
+namespace {
+
+// What both directions do first with a tile.
+class Scaler {
+ public:
+  template <class Op>
+  Scaler(const Op& op, const Sweep& sweep, MemoryLayout& memory, Builder& builder)
+      : sweep_(sweep),
+        x_(op.x),
+        eps_(op.eps),
+        values_(memory.add<float>(sweep.tile_floats())),
+        channel_vectors_(memory.add<float>(3 * sweep.channels())),
+        zeros_(memory.add<float>(sweep.tile_pixels())),
+        factors_(memory.add<float>(sweep.tile_pixels())),
+        unused_(memory.add<float>(sweep.tile_pixels())) {
+    norm_.set_parameters(builder, op.weight, op.bias);
+  }
+
+  // Calls `visit(tile, by_pixel, by_channel)`. The first gives the scaled x, and the second takes
+  // it, from a buffer that the visitor may write over.
+  template <class Visit>
+  void for_each_tile(const RunContext& context, const Box& task, char* own,
+                     const Visit& visit) const {
+    const Kernels& kernels = sweep_.kernels();
+    float *const zeros = zeros_.in(own), *const factors = factors_.in(own);
+    std::fill_n(zeros, sweep_.tile_pixels(), 0.f);
+    Affine by_pixel{.centre = zeros, .scale = factors, .shift = zeros};
+    Affine by_channel = norm_.coefficients(context, task, channel_vectors_.in(own));
+    sweep_.for_each_tile(task, [&](const Box& tile) {
+      const Sheet sheet = sweep_.by_pixel(tile);
+      by_pixel.x = sweep_.load(context, x_, tile, values_.in(own));
+      kernels.sum_squares(sheet, by_pixel.x, nullptr, unused_.in(own), factors);
+      for (i64 pixel = 0; pixel < coefficient_count(sheet); ++pixel) {
+        factors[pixel] = 1 / std::sqrt(factors[pixel] / sweep_.channels() + eps_);
+      }
+      by_channel.x = sweep_.dense(tile, values_.in(own));
+      kernels.normalise(sheet, by_pixel, Activation::none, by_channel.x);
+      visit(tile, by_pixel, by_channel);
+    });
+  }
+
+ private:
+  Sweep sweep_;
+  View x_;
+  float eps_;
+  Normalisation norm_;
+  MemoryLayout::Array<float> values_, channel_vectors_, zeros_, factors_, unused_;
+};
+
+Declined plan_forward(const RmsNorm& op, Builder& builder) {
+  const Sweep sweep(kernels_of(builder), op.x, Unit::pixel);
+  const View out = interior_of(op.out, op.padding);
+  const Activation activation = op.activation;
+  MemoryLayout memory;
+  const Scaler scaler(op, sweep, memory, builder);
+  parallel_step(builder, sweep.work(memory), [=](const RunContext& context, i64 index, char* own) {
+    const auto finish = [&](const Box& tile, const Affine&, const Affine& by_channel) {
+      const Matrix results = sweep.target(context, out, tile, by_channel.x.data);
+      sweep.kernels().normalise(sweep.by_channel(tile), by_channel, activation, results);
+      sweep.commit(context, out, tile, results);
+    };
+    scaler.for_each_tile(context, sweep.tasks().box(index), own, finish);
+  });
+  fill_border(builder, op.out, op.padding, op.history);
+  return kAccepted;
+}
+
+// With y the scaled x, and h the gradient that reaches it: dx = (h - y * mean(h * y)) * factor.
+Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
+  const Sweep sweep(kernels_of(builder), op.x, Unit::pixel);
+  const Partials<GradientSums> partials(builder, sweep);
+  MemoryLayout memory;
+  const Scaler scaler(op, sweep, memory, builder);
+  const auto gradients = memory.add<float>(sweep.tile_floats());
+  const auto spare = memory.add<float>(2 * std::max(sweep.channels(), sweep.tile_pixels()));
+  parallel_step(builder, sweep.work(memory), [=](const RunContext& context, i64 index, char* own) {
+    const Kernels& kernels = sweep.kernels();
+    GradientSums* const sums = partials.of_task(context, index);
+    std::fill_n(sums, sweep.channels(), GradientSums{});
+    const auto finish = [&](const Box& tile, const Affine& by_pixel, const Affine& by_channel) {
+      const Sheet channels = sweep.by_channel(tile), pixels = sweep.by_pixel(tile);
+      const Matrix y = by_channel.x, h = sweep.dense(tile, gradients.in(own));
+      const Matrix dy = sweep.load(context, op.dy, tile, h.data);
+      kernels.gate(channels, by_channel, op.activation, dy, h);
+      add_gradient_sums(kernels, channels, y, nullptr, h, spare.in(own), sums);
+      const float* const zeros = by_channel.centre;
+      kernels.normalise(channels, {h, {}, zeros, by_channel.scale, zeros}, Activation::none, h);
+
+      float* const slopes = spare.in(own);
+      kernels.sum_products(pixels, y, nullptr, h, slopes + sweep.tile_pixels(), slopes);
+      for (i64 pixel = 0; pixel < coefficient_count(pixels); ++pixel) {
+        slopes[pixel] *= -by_pixel.scale[pixel] / sweep.channels();
+      }
+      const Matrix dx = sweep.target(context, op.dx, tile, h.data);
+      kernels.combine(pixels, {y, {}, by_pixel.centre, slopes, by_pixel.shift}, h, by_pixel.scale,
+                      dx);
+      sweep.commit(context, op.dx, tile, dx);
+    };
+    scaler.for_each_tile(context, sweep.tasks().box(index), own, finish);
+  });
+  sum_parameter_gradients(builder, partials, {.if_absent = 1}, op.dweight, op.dbias);
+  return kAccepted;
+}
+
+const Planner kForward(kAlgorithm, plan_forward);
+const Planner kBackward(kAlgorithm, plan_backward);
+
+}  // namespace
+}  // namespace dlops::cpu

@@ -1,0 +1,92 @@
+// Activations and their derivatives, on vectors.
+#pragma once
+
+#include "src_cpu/simd/vector.h"
+
+namespace dlops::cpu {
+namespace {
+
+// The coefficients start at the highest power.
+template <class... Rest>
+DLOPS_INLINE Floats polynomial(Floats x, float highest, Rest... rest) {
+  Floats value = splat(highest);
+  ((value = multiply_add(value, x, splat(rest))), ...);
+  return value;
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2. Results past float32's normal range are 0 and infinity.
+DLOPS_INLINE Floats exponential(Floats x) {
+  // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  x = at_most(splat(89.f), at_least(splat(-88.f), x));
+  const Floats shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
+  const Floats n = shifted - kRounder;
+  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  const Floats power = bits_as<Floats>(bits_as<Vector<u32>>(shifted) << 23);
+  return power * polynomial(r, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f);
+}
+
+DLOPS_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
+DLOPS_INLINE Floats gaussian(Floats x) { return exponential(-0.5f * x * x); }
+
+// Abramowitz and Stegun 7.1.26, as on the GPU: absolute error below 1e-7.
+DLOPS_INLINE Floats normal_cdf(Floats x) {
+  const Floats t = 1.f / polynomial(at_least(-x, x), 0.2316418883f, 1.f);
+  const Floats tail = gaussian(x) * polynomial(t, 0.5307027145f, -0.7265760135f, 0.7107068705f,
+                                               -0.142248368f, 0.127414796f, 0.f);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), with 2u = x * (linear + cubic * x^2).
+constexpr float kGeluLinear = 1.5957691216f, kGeluCubic = 0.0713548163f;
+
+DLOPS_INLINE Floats tanh_gate(Floats x) {
+  return sigmoid(x * polynomial(x * x, kGeluCubic, kGeluLinear));
+}
+
+struct Identity {
+  static DLOPS_INLINE Floats value(Floats x) { return x; }
+  static DLOPS_INLINE Floats slope(Floats) { return splat(1.f); }
+};
+
+struct Relu {
+  static DLOPS_INLINE Floats value(Floats x) { return at_least(Floats{}, x); }
+  static DLOPS_INLINE Floats slope(Floats x) { return x > 0.f ? splat(1.f) : Floats{}; }
+};
+
+struct Silu {
+  static DLOPS_INLINE Floats value(Floats x) { return x / (1.f + exponential(-x)); }
+  static DLOPS_INLINE Floats slope(Floats x) {
+    const Floats gate = sigmoid(x);
+    return gate * multiply_add(x, 1.f - gate, splat(1.f));
+  }
+};
+
+struct Gelu {
+  static DLOPS_INLINE Floats value(Floats x) { return x * normal_cdf(x); }
+  static DLOPS_INLINE Floats slope(Floats x) {
+    return multiply_add(x * 0.3989422804f, gaussian(x), normal_cdf(x));
+  }
+};
+
+struct GeluTanh {
+  static DLOPS_INLINE Floats value(Floats x) { return x * tanh_gate(x); }
+  static DLOPS_INLINE Floats slope(Floats x) {
+    const Floats gate = tanh_gate(x);
+    const Floats inner_slope = polynomial(x * x, 3 * kGeluCubic, kGeluLinear);
+    return multiply_add(x * gate * (1.f - gate), inner_slope, gate);
+  }
+};
+
+template <class Body>
+DLOPS_INLINE void with_activation(Activation kind, const Body& body) {
+  if (kind == Activation::relu) return body(Relu{});
+  if (kind == Activation::silu) return body(Silu{});
+  if (kind == Activation::gelu) return body(Gelu{});
+  if (kind == Activation::gelu_tanh) return body(GeluTanh{});
+  body(Identity{});
+}
+
+}  // namespace
+}  // namespace dlops::cpu

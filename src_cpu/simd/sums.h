@@ -1,0 +1,91 @@
+// Sums of each row or of each column of a sheet.
+#pragma once
+
+#include "src_cpu/simd/cell.h"
+
+namespace dlops::cpu {
+namespace {
+
+// The sum of y, and the sum of y * d.
+struct Sums {
+  Floats plain{}, weighted{};
+
+  DLOPS_INLINE void add(Floats y, Floats d) {
+    plain += y;
+    weighted = multiply_add(y, d, weighted);
+  }
+  DLOPS_INLINE Sums operator+(Sums other) const {
+    return {plain + other.plain, weighted + other.weighted};
+  }
+};
+
+template <bool kWeighted, class Term>
+void sum_rows(Sheet sheet, float* plain, float* weighted, const Term term) {
+  constexpr int kChains = 4;  // hide the latency of an addition
+  for (i64 row = 0; row < sheet.rows; ++row) {
+    Sums chains[kChains];
+    i64 done = 0;
+    for (; done + kChains * kLanes <= sheet.columns; done += kChains * kLanes) {
+      DLOPS_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) {
+        term(cell_at<false>(row, done + chain * kLanes, AllLanes{}), chains[chain]);
+      }
+    }
+    Sums total = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+    for_each_vector(sheet.columns - done, [&](i64 column, auto lanes) DLOPS_INLINE_LAMBDA {
+      term(cell_at<false>(row, done + column, lanes), total);
+    });
+    plain[row] = sum_of_lanes(total.plain);
+    if (kWeighted) weighted[row] = sum_of_lanes(total.weighted);
+  }
+}
+
+// A few rows at a time, so that memory is read nearly in order.
+template <bool kWeighted, class Term>
+void sum_columns(Sheet sheet, float* plain, float* weighted, const Term term) {
+  constexpr int kRowsAtOnce = 8;
+  for (i64 first = 0; first < sheet.rows; first += kRowsAtOnce) {
+    const i64 end = lesser(first + kRowsAtOnce, sheet.rows);
+    for_each_vector(sheet.columns, [&](i64 column, auto lanes) DLOPS_INLINE_LAMBDA {
+      Sums sums;
+      for (i64 row = first; row < end; ++row) term(cell_at<true>(row, column, lanes), sums);
+      if (first > 0) sums.plain += lanes.load(plain + column);
+      lanes.store(plain + column, sums.plain);
+      if (kWeighted && first > 0) sums.weighted += lanes.load(weighted + column);
+      if (kWeighted) lanes.store(weighted + column, sums.weighted);
+    });
+  }
+}
+
+template <bool kWeighted, class Term>
+DLOPS_INLINE void sum_terms(Sheet sheet, float* plain, float* weighted, Term term) {
+  sheet.by_column ? sum_columns<kWeighted>(sheet, plain, weighted, term)
+                  : sum_rows<kWeighted>(sheet, plain, weighted, term);
+}
+
+template <class Place>
+DLOPS_INLINE Floats deviation(Place cell, Matrix x, const float* centre) {
+  return centre != nullptr ? cell.lanes.keep(cell(x) - cell(centre)) : cell(x);
+}
+
+void sum(Sheet sheet, Matrix x, float* of_x) {
+  sum_terms<false>(sheet, of_x, nullptr,
+                   [=](auto cell, Sums& sums) DLOPS_INLINE_LAMBDA { sums.plain += cell(x); });
+}
+
+void sum_squares(Sheet sheet, Matrix x, const float* centre, float* of_d, float* of_d_d) {
+  sum_terms<true>(sheet, of_d, of_d_d, [=](auto cell, Sums& sums) DLOPS_INLINE_LAMBDA {
+    const Floats d = deviation(cell, x, centre);
+    sums.add(d, d);
+  });
+}
+
+void sum_products(Sheet sheet, Matrix x, const float* centre, Matrix y, float* of_y,
+                  float* of_y_d) {
+  sum_terms<true>(sheet, of_y, of_y_d, [=](auto cell, Sums& sums) DLOPS_INLINE_LAMBDA {
+    sums.add(cell(y), deviation(cell, x, centre));
+  });
+}
+
+}  // namespace
+}  // namespace dlops::cpu
