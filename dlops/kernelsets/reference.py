@@ -1,0 +1,45 @@
+"""The plain float64 kernels behind `kernel="reference"`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .declare import Config, Entry, KernelSet
+from .targets import FAMILIES, Family
+
+OPS = (
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "group_norm",
+    "group_norm_stats",
+    "merge_stats",
+    "group_norm_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "batch_norm",
+    "batch_norm_training",
+    "batch_norm_backward",
+    "copy",
+)
+PASSES = ("Convolve", "ConvolveBack", "Correlate", "Sum", "Normalise", "NormaliseBack", "Update")
+
+
+@dataclass(frozen=True)
+class Reference(Config):
+    algorithm: ClassVar[str] = "reference"
+    header: ClassVar[str] = "reference/kernel.h"
+
+    def ops(self) -> tuple[str, ...]:
+        return OPS
+
+    def label(self) -> str:
+        return "reference"
+
+    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
+        return tuple(
+            Entry(name, f"reference::EachIndex<dlops::reference::{name}>::Kernel", threads=128)
+            for name in PASSES
+        )
+
+
+KERNEL_SETS = (KernelSet("reference", (Reference(),), FAMILIES, type_erased=True),)
