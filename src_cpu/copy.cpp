@@ -27,7 +27,7 @@ void add_copy(const View& from, const View& to, Builder& builder) {
   if (to.elements() == 0) return;
   const Kernels& kernels = kernels_of(builder);
   const Tiling tiling = tiling_of(from, to);
-  parallel_step(builder, {tiling.count(), 4.0 * to.elements() / kernels.lanes},
+  parallel_step(builder, {tiling.count(), 4.0 * to.elements()},
                 [=, &kernels](const RunContext& context, i64 index, char*) {
                   const Box box = tiling.box(index);
                   const Block target = Block(context, to).at(box.origin);

@@ -49,7 +49,7 @@ class AlignedScratch {
 
 struct Work {
   i64 tasks = 0;
-  double cycles = 0;  // of all tasks, on one core
+  double lane_cycles = 0;  // of all tasks, if a vector had one lane: wider instances rank first
   i64 memory_bytes = 0;
 };
 
@@ -58,7 +58,8 @@ struct Work {
 template <class Task>
 void parallel_step(Builder& builder, const Work& work, AlignedScratch callers_memory, Task task) {
   constexpr double kCyclesPerSecond = 3e9;
-  builder.compute(work.cycles / kCyclesPerSecond, [=](const RunContext& context) {
+  const double seconds = work.lane_cycles / kernels_of(builder).lanes / kCyclesPerSecond;
+  builder.compute(seconds, [=](const RunContext& context) {
     const auto bound = [&](i64 index, char* memory) { task(context, index, memory); };
     const auto call = [](const void* closure, i64 index, char* memory) {
       (*static_cast<decltype(&bound)>(closure))(index, memory);

@@ -43,7 +43,8 @@ class BackwardWeight {
 
   void add_steps(Builder& builder) const {
     const i64 blocks = blocks_.count(), floats = product(blocks_.tile);
-    const Work work{blocks * splits_, cycles(), memory_.bytes()};
+    const double products = 1.0 * product(filter()) * product(pixels_.shape);
+    const Work work{blocks * splits_, products / 2, memory_.bytes()};
     if (splits_ == 1) {
       return parallel_step(builder, work, [*this](const RunContext& context, i64 block, char* own) {
         accumulate(context, blocks_.box(block), 0, sums_.in(own), own);
@@ -159,10 +160,8 @@ class BackwardWeight {
     const Extents entries{1, 1, block.shape[kC], 1, filter()[kH], filter()[kW]};
     Product product{
         .row_offsets = tap_offsets_.in(memory),
-        .depth_offsets = pixel_offsets_.in(memory),
         .rows = list_offsets(entries, granule_, patch_.tap_strides(), sums_order(),
                              tap_offsets_.in(memory)),
-        .b = panel_.in(memory),
         .c_row_stride = registers_.lanes == Lanes::input ? granule_[kC] : sums_stride[kW],
         .c_vector_stride = sums_stride[kK] * registers_.filter_lanes,
         .accumulate = true,
@@ -174,8 +173,8 @@ class BackwardWeight {
       Box box = pixels_.box(tile);
       const View frame = input_.frame_at(box.origin[kD], block.origin[kD]);
       if (!frame) continue;
-      product.depth = list_offsets(box.shape, kOneElement, output_stride, kChannelsFirst,
-                                   pixel_offsets_.in(memory));
+      const i64 pixels = list_offsets(box.shape, kOneElement, output_stride, kChannelsFirst,
+                                      pixel_offsets_.in(memory));
       const Block dy = Block(context, op_.dy).at(box.origin);
       for (const int axis : {kG, kC}) {
         box.origin[axis] = block.origin[axis];
@@ -189,7 +188,12 @@ class BackwardWeight {
                panel_.in(memory));
           product.a = patch_values_.in(memory) + group * output_stride[kG];
           product.c = sums + group * sums_stride[kG] + first * sums_stride[kK];
-          registers_.multiplier.run(product);
+          for (i64 pixel = 0; pixel < pixels; pixel += product.depth) {
+            product.depth = even_piece(pixels - pixel, kMaxDepth);
+            product.depth_offsets = pixel_offsets_.in(memory) + pixel;
+            product.b = panel_.in(memory) + pixel * registers_.panel_row();
+            registers_.multiplier.run(product);
+          }
         }
       }
     }

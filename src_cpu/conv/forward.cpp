@@ -11,10 +11,8 @@
 namespace dlops::cpu {
 namespace {
 
-// Channels are summed in chunks whose panel stays in the first-level cache.
 i64 channel_chunk(const Extents& filter) {
-  constexpr i64 kDepth = 320;
-  const i64 fitting = std::max<i64>(kDepth / std::max<i64>(filter[kH] * filter[kW], 1), 1);
+  const i64 fitting = std::max<i64>(kMaxDepth / std::max<i64>(filter[kH] * filter[kW], 1), 1);
   return filter[kC] <= fitting ? std::max<i64>(filter[kC], 1) : std::bit_floor<u64>(fitting);
 }
 
@@ -44,11 +42,12 @@ class Forward {
 
   void add_steps(Builder& builder, AlignedScratch packed, AlignedScratch memory) const {
     const Tiling panels = panel_tiling();
-    parallel_step(builder, {panels.count(), 1.0 * op_.weight.elements()},
+    parallel_step(builder, {panels.count(), 8.0 * op_.weight.elements()},
                   [=, *this](const RunContext& context, i64 index, char*) {
                     pack(context, panels.box(index), packed.in<float>(context));
                   });
-    parallel_step(builder, {tiling_.count(), cycles(), memory_bytes()}, memory,
+    const double products = 1.0 * op_.out.elements() * filter()[kC] * filter()[kD] * plane_taps();
+    parallel_step(builder, {tiling_.count(), products / 2, memory_bytes()}, memory,
                   [packed, *this](const RunContext& context, i64 index, char* own) {
                     compute(context, tiling_.box(index), packed.in<float>(context), own);
                   });

@@ -10,6 +10,9 @@ namespace dlops::cpu {
 inline constexpr AxisOrder kPlanes{kG, kC, kN, kD, kH, kW};
 inline constexpr AxisOrder kGroupsLast{kN, kD, kH, kW, kC, kG};
 
+// Terms of one product. More would push its panel out of the first-level cache, and lose accuracy.
+inline constexpr i64 kMaxDepth = 320;
+
 // What the lanes of a vector hold. Filters suit dense layers, groups suit depthwise and small
 // groups, and a part of the input (columns forward, channels for the weight) suits few filters.
 enum class Lanes { filters, groups, input };

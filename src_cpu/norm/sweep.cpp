@@ -44,7 +44,7 @@ Sweep::Sweep(const Kernels& kernels, const View& x, Unit unit)
 
 Work Sweep::work(const MemoryLayout& memory) const {
   constexpr double kVectorCycles = 8;
-  return {tasks_.count(), kVectorCycles * product(tasks_.shape) / kernels_->lanes, memory.bytes()};
+  return {tasks_.count(), kVectorCycles * product(tasks_.shape), memory.bytes()};
 }
 
 Sheet Sweep::by_channel(const Box& tile) const {

@@ -1,0 +1,263 @@
+"""The CPU back end: each instruction set, on problems large enough to be cut into many tiles."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from support import DTYPES, assert_close, canaried
+
+import dlops
+from dlops import reference
+
+KERNELS = [kernel.name for kernel in dlops.kernels("conv", "cpu") if kernel.algorithm == "cpu"]
+ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_tanh"]
+MODES = ["zeros", "reflect", "replicate"]
+SEEDS = range(24)
+
+every_isa = pytest.mark.parametrize("kernel", KERNELS)
+
+
+class Draw:
+    """Seeded choices, and arrays of one type in varied memory orders."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.dtype = DTYPES[self.one_of(["float32", "float32", "float16", "bfloat16"])]
+        self.channels_last = self.maybe()
+
+    def one_of(self, options):
+        return options[self.random.integers(len(options))]
+
+    def maybe(self, chance=0.5):
+        return bool(self.random.random() < chance)
+
+    def integers(self, low, high, count):
+        return tuple(self.random.integers(low, high + 1, count).tolist())
+
+    def array(self, *shape, scale=1.0, mean=0.0):
+        values = (mean + scale * self.random.standard_normal(shape)).astype(self.dtype)
+        order = list(range(len(shape)))
+        if self.maybe(0.15):
+            order = self.random.permutation(order)
+        elif self.channels_last and len(shape) > 2:
+            order.append(order.pop(1))
+        view = canaried(values, order, self.integers(0, int(self.maybe(0.3)), len(shape)))
+        return np.flip(view, self.one_of(order)) if self.maybe(0.15) else view
+
+    def optional(self, *shape):
+        return self.array(*shape) if self.maybe() else None
+
+    def sizes(self, rank, pixels):
+        shares = self.random.dirichlet(np.full(rank, 3.0))
+        return tuple(max(int(pixels**share), 1) for share in shares)
+
+    def padding(self, sizes):
+        return [self.integers(0, min(size - 1, 3), 2) for size in sizes]
+
+
+@dataclass
+class Conv:
+    x: np.ndarray
+    weight: np.ndarray
+    geometry: dict
+
+
+def draw_conv(draw):
+    """Dense, thin, depthwise and small-group layers, which put different axes in the lanes."""
+    groups, channels, filters = draw.one_of(
+        [(1, 70, 83), (1, 3, 37), (1, 41, 3), (2, 33, 18), (37, 1, 1), (19, 3, 4), (1, 1, 1)]
+    )
+    rank = draw.one_of([1, 2, 2, 3])
+    taps = draw.integers(1, [9, 5, 3][rank - 1], rank)
+    if draw.maybe(0.2):
+        taps, channels = (1,) * rank, 5 * channels
+    dilation = draw.integers(1, draw.one_of([1, 1, 6]), rank)
+    sizes = draw.sizes(rank, draw.one_of([30, 900]))
+    sizes = [size + (tap - 1) * step for size, tap, step in zip(sizes, taps, dilation, strict=True)]
+    geometry = {
+        "stride": draw.integers(1, draw.one_of([1, 3]), rank),
+        "dilation": dilation,
+        "padding": draw.padding(sizes),
+        "groups": groups,
+    }
+    scale = 1 / math.sqrt(channels * math.prod(taps))
+    x = draw.array(draw.one_of([1, 3]), groups * channels, *sizes)
+    return Conv(x, draw.array(groups * filters, channels, *taps, scale=scale), geometry)
+
+
+def check(draw, kernel, op, *args, **options):
+    """Runs an op into a drawn view where it has one image as its result."""
+    expected = getattr(reference, op)(*args, **options)
+    if not isinstance(expected, tuple) and op != "group_norm_stats":
+        options["out"] = draw.array(*expected.shape)
+    actual = getattr(dlops, op)(*args, **options, kernel=kernel)
+    if not isinstance(expected, tuple):
+        actual, expected = (actual,), (expected,)
+    for result, wanted in zip(actual, expected, strict=True):
+        # A sum of n terms near 1 may be near 0, and its error is still that of sqrt(n).
+        terms = args[0].size / wanted.size
+        assert_close(result, wanted, magnitude=max(np.abs(wanted).max(), math.sqrt(terms), 1))
+
+
+def test_the_best_instruction_set_is_the_default():
+    assert KERNELS[0] == f"cpu_{dlops.info()['cpu']['isa']}"
+    assert KERNELS[-1] == "cpu_portable"
+    for seed in SEEDS:
+        conv = draw_conv(Draw(seed))
+        assert dlops.explain(dlops.conv, conv.x, conv.weight, **conv.geometry).kernel == KERNELS[0]
+
+
+@every_isa
+@pytest.mark.parametrize("seed", SEEDS)
+def test_conv(kernel, seed):
+    draw = Draw(seed)
+    conv = draw_conv(draw)
+    rank = conv.x.ndim - 2
+    options = {
+        **conv.geometry,
+        "padding_mode": [draw.one_of(MODES) for _ in range(rank)],
+        "upsample": draw.integers(1, draw.one_of([1, 1, 3 if rank < 3 else 2]), rank),
+        "activation": draw.one_of(ACTIVATIONS),
+    }
+    if rank == 3:
+        frames = options["padding"][0][0]
+        options["history"] = draw.optional(*conv.x.shape[:2], frames, *conv.x.shape[3:])
+    residual = draw.optional(*dlops.conv(conv.x, conv.weight, **options).shape)
+    bias = draw.optional(len(conv.weight))
+    check(draw, kernel, "conv", conv.x, conv.weight, bias, residual=residual, **options)
+
+
+@every_isa
+@pytest.mark.parametrize("seed", SEEDS)
+def test_conv_gradients(kernel, seed):
+    draw = Draw(100 + seed)
+    conv = draw_conv(draw)
+    dy = draw.array(*dlops.conv(conv.x, conv.weight, **conv.geometry).shape)
+    check(draw, kernel, "conv_backward_data", dy, conv.weight, conv.x.shape, **conv.geometry)
+    options = {**conv.geometry, "split_k": draw.one_of([None, None, 1, 3, 1000])}
+    check(draw, kernel, "conv_backward_weight", conv.x, dy, conv.weight.shape, **options)
+
+
+def draw_image(draw):
+    """An image and a number of groups that divides its channels."""
+    channels, groups = draw.one_of([(3, 1), (6, 3), (40, 8), (130, 2), (531, 9)])
+    rank = draw.one_of([0, 1, 2, 2, 3, 3])
+    pixels = draw.one_of([2000, 100_000]) // channels
+    sizes = draw.sizes(rank, pixels) if rank else ()
+    return draw.array(3 if rank else pixels, channels, *sizes, mean=0.5), groups
+
+
+def draw_border(draw, x):
+    if x.ndim == 2:
+        return {}
+    padding = draw.padding(x.shape[2:])
+    options = {"padding": padding, "padding_mode": [draw.one_of(MODES) for _ in padding]}
+    if x.ndim == 5:
+        plane = [size + sum(pair) for size, pair in zip(x.shape[3:], padding[1:], strict=True)]
+        options["history"] = draw.optional(*x.shape[:2], padding[0][0], *plane)
+    return options
+
+
+# The slope of relu jumps at zero, where float32 and float64 may disagree on the sign.
+SMOOTH = [name for name in ACTIVATIONS if name != "relu"]
+
+
+@every_isa
+@pytest.mark.parametrize("seed", SEEDS)
+def test_group_norm(kernel, seed):
+    draw = Draw(200 + seed)
+    x, groups = draw_image(draw)
+    groups = groups if x.ndim > 2 else 1
+    affine = draw.optional(x.shape[1]), draw.optional(x.shape[1])
+    frames = {"per_frame": x.ndim == 5 and draw.maybe(), "eps": 0.01}
+    options = {"activation": draw.one_of(ACTIVATIONS), **frames, **draw_border(draw, x)}
+    check(draw, kernel, "group_norm", x, groups, *affine, **options)
+    check(draw, kernel, "group_norm_stats", x, groups, **frames)
+
+    stats = dlops.group_norm_stats(x, groups, **frames, kernel=kernel)
+    given = dlops.group_norm(x, groups, *affine, **options, stats=stats, kernel=kernel)
+    assert (
+        given.tobytes() == dlops.group_norm(x, groups, *affine, **options, kernel=kernel).tobytes()
+    )
+
+    options = draw.one_of([{}, {"stats": stats}, {"stats": stats, "frozen_stats": True}])
+    options = {"activation": draw.one_of(SMOOTH), **frames, **options}
+    check(draw, kernel, "group_norm_backward", draw.array(*x.shape), x, groups, *affine, **options)
+
+
+@every_isa
+@pytest.mark.parametrize("seed", SEEDS)
+def test_rms_norm(kernel, seed):
+    draw = Draw(300 + seed)
+    x, _ = draw_image(draw)
+    affine = draw.optional(x.shape[1]), draw.optional(x.shape[1])
+    options = {"activation": draw.one_of(SMOOTH), "eps": 0.01}
+    check(draw, kernel, "rms_norm", x, *affine, **options, **draw_border(draw, x))
+    check(draw, kernel, "rms_norm_backward", draw.array(*x.shape), x, *affine, **options)
+
+
+@every_isa
+@pytest.mark.parametrize("seed", SEEDS)
+def test_batch_norm(kernel, seed):
+    draw = Draw(400 + seed)
+    x, _ = draw_image(draw)
+    channels = x.shape[1]
+    affine = draw.optional(channels), draw.optional(channels)
+    options = {"activation": draw.one_of(SMOOTH), "residual": draw.optional(*x.shape)}
+    mean, spread = draw.array(channels), draw.array(channels, mean=1, scale=0.1)
+    check(draw, kernel, "batch_norm", x, mean, spread, *affine, **options)
+    check(draw, kernel, "batch_norm_training", x, *affine, **options)
+    if draw.maybe():
+        options |= {"mean": mean, "rstd": spread, "frozen_stats": True}
+    check(draw, kernel, "batch_norm_backward", draw.array(*x.shape), x, *affine, **options)
+
+
+@every_isa
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("first", [1000.0, 0.0], ids=["typical", "outlier"])
+def test_variance_survives_a_large_mean(kernel, order, first):
+    values = 1000 + np.random.default_rng(0).standard_normal((1, 16, 400, 400), np.float32)
+    values[:, :, 0, 0] = first
+    x = canaried(values, order, margin=0)
+    stats = dlops.group_norm_stats(x, 2, kernel=kernel)
+    np.testing.assert_allclose(stats, reference.group_norm_stats(x, 2), rtol=2e-6)
+
+
+@every_isa
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_strip_has_the_bits_of_the_whole_frame(kernel, order):
+    random = np.random.default_rng(0)
+    x = canaried(random.standard_normal((2, 22, 37, 29), np.float32), order, margin=0)
+    affine = random.standard_normal((2, 22), np.float32)
+    stats = dlops.group_norm_stats(x, 2, kernel=kernel)
+    options = {"activation": "silu", "kernel": kernel}
+    whole = dlops.group_norm(x, 2, *affine, **options)
+    strip = dlops.group_norm(x[:, :, 5:18], 2, *affine, stats=stats, **options)
+    np.testing.assert_array_equal(strip, whole[:, :, 5:18])
+
+
+@every_isa
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_activations_hold_over_the_whole_range(kernel, activation):
+    sizes = np.concatenate([np.linspace(0, 120, 5000), [1e-30, 1e4, 1e12, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32).reshape(1, 1, -1)
+    zero, one = np.zeros(1, np.float32), np.ones(1, np.float32)
+    actual = dlops.batch_norm(x, zero, one, eps=0, activation=activation, kernel=kernel)
+    expected = reference.batch_norm(x, zero, one, eps=0, activation=activation)
+    assert_close(actual, expected, magnitude=np.abs(x) / 8)
+
+
+@every_isa
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_16_bit_values_convert_exactly(kernel, name):
+    """Every value, scaled so as to meet ties, subnormal numbers and overflow."""
+    every = np.arange(1 << 16, dtype=np.uint16).view(DTYPES[name]).reshape(1, 1, -1)
+    zero, one = np.zeros(1, np.float32), np.ones(1, np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        same = dlops.batch_norm(every, zero, one, eps=0, kernel=kernel)
+        np.testing.assert_array_equal(same.astype(np.float32), every.astype(np.float32))
+        for factor in np.float32([1.5, 0.5, 1.001]):
+            scaled = dlops.batch_norm(every, zero, one, one * factor, eps=0, kernel=kernel)
+            expected = (every.astype(np.float32) * factor).astype(every.dtype)
+            np.testing.assert_array_equal(scaled.astype(np.float32), expected.astype(np.float32))
