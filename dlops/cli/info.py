@@ -17,7 +17,7 @@ import dlops
 from .output import format_bytes, print_json
 
 _PACKAGE = Path(dlops.__file__).resolve().parent
-_INCLUDE, _LIB = _PACKAGE / "include", _PACKAGE / "lib"
+_INCLUDE, _LIB = _PACKAGE / "include" / "dlops", _PACKAGE / "lib"
 _FRAMEWORKS = ("numpy", "ml-dtypes", "torch", "jax", "cupy", "hip-python")
 
 

@@ -24,7 +24,7 @@ class UnavailableError(Exception):
     """A file is neither in the hub's cache nor within reach."""
 
 
-def _from_hub(repository: str, filename: str, download: bool = True) -> Path:
+def from_hub(repository: str, filename: str, download: bool = True) -> Path:
     try:
         return Path(hf_hub_download(repository, filename, local_files_only=not download))
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
@@ -34,7 +34,7 @@ def _from_hub(repository: str, filename: str, download: bool = True) -> Path:
 
 def load_weights(path: Path | None) -> dict[str, Any]:
     """From a safetensors file, or else from the Hugging Face hub."""
-    path = path or _from_hub(MODEL, "model.safetensors")
+    path = path or from_hub(MODEL, "model.safetensors")
     try:
         return load_file(path)
     except (SafetensorError, TypeError) as error:
@@ -42,7 +42,7 @@ def load_weights(path: Path | None) -> dict[str, Any]:
 
 
 def class_names(download: bool) -> dict[int, str]:
-    config = json.loads(_from_hub(_NAMED_MODEL, "config.json", download).read_text())
+    config = json.loads(from_hub(_NAMED_MODEL, "config.json", download).read_text())
     return {int(index): name for index, name in config["id2label"].items()}
 
 

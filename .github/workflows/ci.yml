@@ -1,0 +1,36 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    env:
+      # PyPI's torch is a CUDA build of several GB. This index's CPU build takes precedence.
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/cache@v4
+        with:
+          path: build/kernels/cache
+          key: kernels-${{ hashFiles('src_hip/**', 'dlops/kernelsets/**', 'dlops/codegen/**') }}
+          restore-keys: kernels-
+      - run: .ci/run
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: dist/

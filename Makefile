@@ -1,0 +1,74 @@
+# Each target sets up what it needs in .venv, and builds in place. See docs/building.md.
+PYTHON ?= python3
+VENV ?= .venv
+DLOPS_TARGETS ?= all
+DLOPS_WERROR ?= OFF
+# Shared by the build in place and the wheel's.
+DLOPS_BUILD_CACHE ?= $(CURDIR)/build/kernels/cache
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export DLOPS_TARGETS DLOPS_BUILD_CACHE
+C_FILES = $(shell find $(wildcard bindings examples src_cpu src_hip tests) \
+                       -name '*.h' -o -name '*.c' -o -name '*.cpp')
+
+.PHONY: build demo test bench lint format wheel clean
+.NOTPARALLEL:
+
+build: $(VENV)/has-build
+	@echo "Building for DLOPS_TARGETS=$(DLOPS_TARGETS). A target such as gfx1201, or none, is quicker."
+	$(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+	  -DDLOPS_IN_PLACE=ON -DDLOPS_TARGETS="$(DLOPS_TARGETS)" -DDLOPS_WERROR=$(DLOPS_WERROR)
+	$(BIN)/cmake --build build
+
+demo: $(VENV)/has-demo build
+	$(BIN)/dlops demo $(ARGS)
+
+test: $(VENV)/has-test build
+	$(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8 $(ARGS)
+
+bench: $(VENV)/has-bench build
+	$(BIN)/dlops bench $(ARGS)
+
+# mypy reads the frameworks' own annotations, so it needs the tests' packages.
+lint: $(VENV)/has-lint $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(C_FILES)
+
+# From the source distribution, which proves that complete. auditwheel gives the platform tag.
+wheel: $(VENV)/has-build $(VENV)/has-wheel
+	rm -rf build/wheel dist
+	$(BIN)/python -m build --no-isolation --outdir build/wheel
+	$(BIN)/auditwheel repair --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+
+clean:
+	rm -rf build dist dlops/include dlops/lib dlops/*.so
+
+# The checkout is importable in the environment, and `dlops` is a command there.
+$(BIN)/dlops:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "dlops needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/dlops.pth"
+	printf '#!/bin/sh\nexec "%s" -P -m dlops "$$@"\n' "$(BIN)/python" > $@
+	chmod +x $@
+
+install = $(BIN)/python cmake/requirements.py $(1) > $@.txt && \
+          $(BIN)/python -m pip install --quiet --disable-pip-version-check $(2) -r $@.txt
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/dlops
+	$(call install,$*)
+	touch $@
+
+$(VENV)/has-test: pyproject.toml | $(BIN)/dlops
+	$(call install,test bench demo bfloat16)
+	$(call install,test-no-deps,--no-deps)
+	touch $@

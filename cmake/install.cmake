@@ -1,0 +1,39 @@
+# One layout serves a C installation and the wheel, whose prefix is the `dlops` package.
+if(SKBUILD OR DLOPS_IN_PLACE)
+  set(CMAKE_INSTALL_LIBDIR lib)
+endif()
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# The headers have a folder of their own, so that this dlpack.h replaces no other.
+set(header_dir "${CMAKE_INSTALL_INCLUDEDIR}/dlops")
+set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/dlops")
+
+install(TARGETS dlops EXPORT dlops INCLUDES DESTINATION "${header_dir}")
+
+block()
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME interface)
+  install(FILES bindings/include/dlops.h DESTINATION "${header_dir}")
+  install(FILES "${DLPACK_INCLUDE_DIR}/dlpack/dlpack.h" DESTINATION "${header_dir}/dlpack")
+
+  install(EXPORT dlops NAMESPACE dlops:: FILE dlopsConfig.cmake DESTINATION "${config_dir}")
+  write_basic_package_version_file(dlopsConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  install(FILES "${PROJECT_BINARY_DIR}/dlopsConfigVersion.cmake" DESTINATION "${config_dir}")
+
+  file(RELATIVE_PATH headers_from_libdir "${CMAKE_INSTALL_FULL_LIBDIR}"
+       "${CMAKE_INSTALL_FULL_INCLUDEDIR}/dlops")
+  configure_file(cmake/dlops.pc.in dlops.pc @ONLY)
+  install(FILES "${PROJECT_BINARY_DIR}/dlops.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
+endblock()
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION .)
+  # Kernel sets that a user declares are compiled from this source at run time.
+  install(DIRECTORY src_hip DESTINATION .)
+elseif(DLOPS_IN_PLACE)
+  add_custom_command(
+    TARGET dlops POST_BUILD
+    COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --component interface
+            --prefix "${PROJECT_SOURCE_DIR}/dlops" > /dev/null
+    VERBATIM)
+endif()

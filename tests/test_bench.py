@@ -1,0 +1,154 @@
+"""`dlops bench`: that it measures what it says, judges rightly and survives a failure."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+import dlops
+from dlops.bench import targets, workloads
+from dlops.bench.options import SECTIONS
+from dlops.bench.results import DLOPS, Report, Row, Timing
+from dlops.cli import main
+
+torch = pytest.importorskip("torch")
+
+from dlops.bench import machine, norms  # noqa: E402 (they import torch)
+
+TINY = ("--rows", "resnet/tiny")
+
+
+@pytest.fixture(autouse=True)
+def _small_problems(monkeypatch):
+    for kind in (machine.Machine, machine.Gpu):
+        monkeypatch.setattr(kind, "_matrix_side", 32)
+        monkeypatch.setattr(kind, "_copy_bytes", 1 << 16)
+    monkeypatch.setattr(workloads, "_CPU_FLOPS", 3e7)
+    monkeypatch.setattr(norms, "_GROUP_NORM_SHAPES", ((64, 2, 16),))
+    monkeypatch.setattr(norms, "_BATCH_NORM_SHAPES", ((16, 5),))
+
+
+def bench(capsys, *arguments, device="cpu"):
+    status = main(["bench", *arguments, "--device", device, "--budget", "1", "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def test_the_workloads_and_their_classes():
+    rows = workloads.conv_workloads()
+    assert len(rows) == 33
+    assert rows["resnet/stem"].output_shape == (128, 64, 112, 112)
+    assert rows["image_vae/512x128"].flops == 2 * 128 * 128 * 512 * 512 * 9
+    held_out = workloads.held_out_workloads(seed=0)
+    assert len(set(held_out.values()) - set(rows.values())) == 30
+    assert held_out == workloads.held_out_workloads(seed=0) != workloads.held_out_workloads(seed=1)
+    for shape in rows.values():
+        small = workloads.for_cpu(shape)
+        assert small.flops <= 3e7
+        assert min(small.output_shape) >= 1
+        assert replace(small, n=shape.n, size=shape.size, dtype=shape.dtype) == shape
+
+
+def check_every_section(capsys, device):
+    rows = ("--rows", "resnet/tiny", "held_out/0", "*-norm*")
+    status, report = bench(capsys, *SECTIONS, *rows, "--no-compile", device=device)
+    assert status == 0, [row for row in report["rows"] if row["failure"]]
+    sections = [row["section"] for row in report["rows"]]
+    assert {name: sections.count(name) for name in sections} == {
+        **{"conv": 3, "held-out": 3, "group-norm": 1, "group-norm-backward": 1},
+        **{"batch-norm": 4, "host": 1, "import": 1},
+    }
+    for row in report["rows"]:
+        assert row["ours"][DLOPS]["seconds"] > 0
+        assert all(timing["seconds"] > 0 for timing in (row["peers"] | row["instances"]).values())
+    return report
+
+
+def test_every_section_on_the_cpu(capsys):
+    report = check_every_section(capsys, "cpu")
+    for row in report["rows"][:3]:
+        assert 0 < row["ours"][DLOPS]["error"] < 1e-5
+        assert 0 < row["peers"]["torch"]["error"] < 1e-5
+    assert all(target["verdict"].endswith("(partial)") for target in report["targets"])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+def test_every_section_on_the_gpu(capsys):
+    report = check_every_section(capsys, "cuda")
+    assert report["machine"]["name"] == torch.cuda.get_device_name()
+    assert report["rows"][0]["ours"]["portable"]["kernel"].startswith("igemm")
+
+
+def test_a_failure_or_a_wrong_result_loses_only_its_own_row(capsys, monkeypatch):
+    def break_op(name, replacement):
+        # `explain` must still reach the real op, which it calls with a stream.
+        real = getattr(dlops, name)
+
+        def op(*args, stream=None, **options):
+            result = real(*args, stream=stream, **options)
+            return result if stream else replacement(result)
+
+        monkeypatch.setattr(dlops, name, op)
+
+    break_op("conv", lambda result: result * 1.01)
+    break_op("conv_backward_data", lambda result: 1 / 0)
+    status, report = bench(capsys, "conv", *TINY)
+    assert status == 1
+    forward, data, weight = (row["ours"][DLOPS] for row in report["rows"])
+    assert (forward["seconds"], forward["failure"]) == (
+        None,
+        "wrong result: relative error 1.0e-02",
+    )
+    assert data["failure"].startswith("ZeroDivisionError")
+    assert weight["seconds"] > 0
+    assert [target["verdict"] for target in report["targets"][:2]] == ["1 FAILED"] * 2
+
+
+def test_contenders_take_turns_and_get_their_median():
+    order = []
+    clock = machine.Machine(torch.device("cpu"))
+    clock._clock = lambda runs: [run() for run in runs]
+    times = {"a": iter([4.0, 400.0, 2.0]), "b": iter([9.0, 6.0, 3.0])}
+    samplers = [
+        machine.Sampler(lambda n=name: order.append(n) or next(times[n]), calls, seconds=1.0)
+        for name, calls in (("a", 2), ("b", 3))
+    ]
+    assert clock.race(samplers, budget=3.0) == [2.0, 2.0]
+    assert "".join(order) == "ababab"
+
+
+def conv_row(name, ours, tags=("dense", "wide", "16-bit"), **more):
+    timings = {"ours": {DLOPS: Timing(ours, 2e-3, kernel="a")}, "peers": {"cuDNN": Timing(1, 2e-3)}}
+    return Row("conv", name, "fwd", tags=list(tags), **timings, **more)
+
+
+def test_targets_take_only_their_own_rows():
+    rows = [
+        conv_row("s/fast", 0.25, instances={"a": Timing(3), "b": Timing(2)}),
+        conv_row("s/slow", 2.0, copies=["weight: packed"]),
+        conv_row("s/thin", 100.0, tags=["dense", "16-bit"], copies=["x: 3 channels"]),
+    ]
+    found = {(o.work, o.summary): o for o in targets.outcomes(Report({"kind": "gpu"}, rows))}
+
+    def outcome(work, summary):
+        return found[work, summary].figure, found[work, summary].verdict
+
+    assert outcome("fwd, wide 16-bit: speed-up", "geomean") == (pytest.approx(math.sqrt(2)), "met")
+    assert outcome("fwd, wide 16-bit: speed-up", "lowest") == (0.5, "MISSED")
+    assert found["fwd, wide 16-bit: speed-up", "lowest"].worst_row == "s/slow fwd"
+    assert outcome("fwd, wide 16-bit: error / peer's", "highest") == (1, "met")
+    assert outcome("fwd: rows that copy an image", "count") == (1, "MISSED")
+    regret = outcome("default choice / best instance, workloads", "geomean")
+    assert regret == (pytest.approx(1.5), "MISSED")
+    assert outcome("bwd-data, wide 16-bit: speed-up", "geomean") == (None, "not measured")
+
+
+def test_a_saved_run_prints_and_plots_again(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    saved, plot = tmp_path / "run.json", tmp_path / "run.png"
+    assert main(["bench", "conv", *TINY, "--device", "cpu", "--save", str(saved)]) == 0
+    measured = capsys.readouterr().out.splitlines()
+    assert main(["bench", "--load", str(saved), "--plot", str(plot)]) == 0
+    assert capsys.readouterr().out.splitlines() == [x for x in measured if " rows in " not in x]
+    assert sum(line.startswith("resnet/tiny") for line in measured) == 3
+    assert plot.read_bytes().startswith(b"\x89PNG")
