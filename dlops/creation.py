@@ -53,9 +53,11 @@ def empty(shape: Sequence[int], dtype: Any = "float32", device: str = "cpu") -> 
     return Tensor.allocate(view.packed())
 
 
-def copy(x: Array, *, out: Array | None = None, stream: Any = None) -> Array:
+def copy(
+    x: Array, *, out: Array | None = None, stream: Any = None, kernel: str | None = None
+) -> Array:
     """Copies a view into a dense tensor, or into `out`, converting between the float types."""
-    return call(COPY, (x,), (), out, stream)
+    return call(COPY, (x,), (kernel,), out, stream)
 
 
 def synchronize(device: str, stream: Any = None) -> None:

@@ -10,14 +10,13 @@ import pytest
 
 import dlops
 from dlops.kernelsets import TARGETS
+from dlops.selftest.bound import mismatch
 
 DTYPES = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
-# float32 sums may be wrong by this much of the size of their terms: 32 units in the last place.
-SUM_TOLERANCE = 2.0**-18
 
 
 def unavailable(reason):
@@ -30,27 +29,11 @@ def unavailable(reason):
 def assert_close(actual, expected, dtype=None, *, magnitude=None):
     """Each element is one rounding to `dtype`, plus the error of a float32 sum, from `expected`.
 
-    `magnitude` is the size of the terms behind an element, as a number or an array, such as the
-    op applied to absolute values. By default it is the largest finite element of `expected`.
+    See `mismatch` for `magnitude`.
     """
-    limits = ml_dtypes.finfo(np.asarray(actual).dtype if dtype is None else np.dtype(dtype))
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    assert actual.shape == expected.shape
-    size = np.where(np.isfinite(expected), np.abs(expected), 0.0)
-    magnitude = size.max(initial=0.0) if magnitude is None else np.nan_to_num(magnitude)
-    rounding = float(limits.eps) / 2 * size + float(limits.smallest_subnormal)
-    bound = rounding + SUM_TOLERANCE * np.abs(magnitude)
-    with np.errstate(invalid="ignore", over="ignore"):
-        same = (actual == expected.astype(limits.dtype)) | (np.isnan(actual) & np.isnan(expected))
-        wrong = ~(same | (np.abs(actual - expected) <= bound))
-    if wrong.any():
-        where = np.argwhere(wrong)
-        first = tuple(where[0].tolist())
-        raise AssertionError(
-            f"{len(where)} of {wrong.size} elements of {actual.shape} are wrong, from index "
-            f"{where.min(0).tolist()} to {where.max(0).tolist()}; the first is {first}: "
-            f"{actual[first]!r}, expected {expected[first]!r} within {bound[first]:.3g}"
-        )
+    dtype = np.asarray(actual).dtype if dtype is None else np.dtype(dtype)
+    if difference := mismatch(actual, expected, dtype, magnitude):
+        raise AssertionError(difference)
 
 
 def canaried(array, order=None, margin=1):

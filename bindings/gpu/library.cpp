@@ -40,7 +40,7 @@ Library::Library(LibrarySearch search) : search_(std::move(search)) {
   } else if (const std::string loaded = loaded_copy(search_.stem); !loaded.empty()) {
     search_.files = {loaded};
   }
-  std::string first_failure;
+  std::string reason;
   for (const std::string& file : search_.files) {
     handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle_ != nullptr) {
@@ -48,14 +48,15 @@ Library::Library(LibrarySearch search) : search_(std::move(search)) {
       path_ = dlinfo(handle_, RTLD_DI_LINKMAP, &object) == 0 ? object->l_name : file;
       return;
     }
-    const char* const failure = dlerror();
-    if (first_failure.empty() && failure != nullptr) first_failure = failure;
+    // That a file is absent says less than that a present one lacks what it needs.
+    const std::string failure = dlerror();
+    if (reason.empty() || !failure.starts_with(file + ":")) reason = failure;
   }
   if (overridden) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "cannot open ", search_.variable, "=", chosen, " (",
-         first_failure, "); correct the variable or unset it");
+    fail(DLOPS_ERROR_UNSUPPORTED, "cannot open ", search_.variable, "=", chosen, " (", reason,
+         "); correct the variable or unset it");
   }
-  fail(DLOPS_ERROR_UNSUPPORTED, "cannot open ", title(), " (", first_failure, "); ", search_.remedy,
+  fail(DLOPS_ERROR_UNSUPPORTED, "cannot open ", title(), " (", reason, "); ", search_.remedy,
        ", or set ", search_.variable, " to its path");
 }
 

@@ -58,6 +58,20 @@ def _lines(info: dict[str, Any]) -> list[tuple[str, str]]:
     return lines
 
 
+def describe_machine() -> dict[str, Any]:
+    return dlops.info() | {
+        "package": str(_PACKAGE),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "frameworks": _frameworks(),
+    }
+
+
+def print_machine(info: dict[str, Any]) -> None:
+    for name, text in _lines(info):
+        print(f"{name:<11} {text}")
+
+
 def run(args: argparse.Namespace) -> int:
     paths = {
         "cflags": [f"-I{_INCLUDE}"],
@@ -70,15 +84,9 @@ def run(args: argparse.Namespace) -> int:
         else:
             print(shlex.join(word for words in asked.values() for word in words))
         return 0
-    info = dlops.info() | {
-        "package": str(_PACKAGE),
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "frameworks": _frameworks(),
-    }
+    info = describe_machine()
     if args.json:
         print_json(info)
     else:
-        for name, text in _lines(info):
-            print(f"{name:<11} {text}")
+        print_machine(info)
     return 0

@@ -144,7 +144,7 @@ BATCH_NORM_BACKWARD = _op(
     f"{_GRADIENTS} dresidual",
     "layout kernel eps activation frozen_stats",
 )
-COPY = _op("copy", "x", "out", "")
+COPY = _op("copy", "x", "out", "kernel")
 
 FP16_CONV3D = replace(CONV, name="fp16_conv3d", rank=3, channels_last=True)
 GROUP_NORM_STATS3D = replace(GROUP_NORM_STATS, name="group_norm_stats3d", rank=3)

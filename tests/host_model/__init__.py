@@ -12,10 +12,11 @@ from dlops.kernelsets import TARGETS
 
 from . import build
 from .banks import lds_counts
-from .machine import add_kernel_sets, mutated, waves_backwards
+from .machine import Fault, add_kernel_sets, mutated, waves_backwards
 from .stand_in import Gpu, Launch, StandIn, run_on_model
 
 __all__ = [
+    "Fault",
     "Gpu",
     "Launch",
     "add_kernel_sets",

@@ -58,12 +58,15 @@ def _version():
 
 def _shared_library(name, source, flags, first_includes=()):
     includes = (*first_includes, *INCLUDES)
+    command = [*FLAGS, *flags, *(f"-I{folder}" for folder in includes), "-x", "c++", "-"]
+    inputs = with_headers(source, includes)
+    if "DLOPS_ENTRY" in source:  # families whose code comes out the same then share one library
+        inputs[0] = _compiler(*command, "-E", "-P", source=source)
 
     def make(output):
-        folders = [f"-I{folder}" for folder in includes]
-        _compiler(*FLAGS, *flags, *folders, "-x", "c++", "-", "-o", output, source=source)
+        _compiler(*command, "-o", output, source=source)
 
-    return CACHE.get(name, [_version(), *FLAGS, *flags, *with_headers(source, includes)], make)
+    return CACHE.get(name, [_version(), *FLAGS, *flags, *inputs], make)
 
 
 def machine_library():
@@ -87,7 +90,7 @@ def kernel_library(unit, instance, first_includes=()):
     alone = dataclasses.replace(unit.kernel_set, configs=(instance.config,))
     source = dataclasses.replace(unit, kernel_set=alone).source()
     flags = KERNEL_FLAGS + ASAN_FLAGS * under_asan()
-    return _shared_library(f"{instance.name}.{unit.family.name}.so", source, flags, first_includes)
+    return _shared_library(f"{instance.name}.host.so", source, flags, first_includes)
 
 
 def compile_ahead(instances):

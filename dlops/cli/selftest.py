@@ -1,0 +1,79 @@
+"""Check every kernel that a device can run against the float64 reference.
+
+The report is fit to paste into a bug report. The exit status is 1 if a check fails.
+"""
+
+import argparse
+import dataclasses
+import fnmatch
+import os
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import dlops
+
+from . import info
+from .devices import choose_device
+from .output import print_json, print_table
+
+if TYPE_CHECKING:
+    from dlops.selftest import Check
+
+_OUTCOMES = ("passed", "failed", "skipped")
+_RELEVANT_VARIABLES = ("DLOPS_", "HSA_", "HIP_", "ROCR_", "GPU_ENABLE_", "CUDA_VISIBLE_")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as rocm:1; the default is the first GPU")
+    parser.add_argument("--kernels", default="*", help="a pattern of names, such as 'norm_*'")
+    parser.add_argument(
+        "--verbose", action="store_true", help="name each kernel before it runs, to find a crash"
+    )
+
+
+def _print_summary(checks: "list[Check]") -> None:
+    counts: Counter[tuple[str, str]] = Counter((check.op, check.outcome) for check in checks)
+    ops = sorted({check.op for check in checks})
+    print_table(("op", *_OUTCOMES), [(op, *(counts[op, end] for end in _OUTCOMES)) for op in ops])
+
+
+def run(args: argparse.Namespace) -> int:
+    from dlops.selftest import check_kernel
+
+    device = choose_device(args.device)
+    # A first call raises if there are no kernels for the device, or else compiles them.
+    dlops.copy(dlops.asarray([0.0], device.id))
+    target = choose_device(device.id).target
+    kernels = [k for k in dlops.kernels(arch=target) if fnmatch.fnmatchcase(k.name, args.kernels)]
+    if not kernels:
+        raise ValueError(f"--kernels {args.kernels} matches no kernel of {target}")
+    machine = info.describe_machine()
+    variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_RELEVANT_VARIABLES)}
+    if not args.json:
+        settings = " ".join(f"{name}={value}" for name, value in variables.items())
+        info.print_machine(machine)
+        print(f"variables   {settings or 'none'}\n")
+        print(f"Checking {len(kernels)} kernels of {target} on {device}", flush=True)
+
+    start = time.monotonic()
+    checks: list[Check] = []
+    for kernel in kernels:
+        if args.verbose and not args.json:
+            print(kernel.name, flush=True)
+        for check in check_kernel(kernel, device.id):
+            checks.append(check)
+            if check.outcome != "passed" and not args.json:
+                what = f"{check.kernel} ({check.dtype} {check.op})"
+                print(f"{check.outcome.upper()} {what}: {check.detail}", flush=True)
+    seconds = time.monotonic() - start
+
+    totals = {outcome: sum(c.outcome == outcome for c in checks) for outcome in _OUTCOMES}
+    if args.json:
+        results = {"device": device.id, "target": target, "seconds": seconds, **totals}
+        details = [dataclasses.asdict(check) for check in checks]
+        print_json({**results, "machine": machine, "variables": variables, "checks": details})
+    else:
+        _print_summary(checks)
+        print(", ".join(f"{count} {name}" for name, count in totals.items()), f"in {seconds:.1f} s")
+    return 1 if totals["failed"] else 0

@@ -1,0 +1,69 @@
+"""`dlops selftest`: its problems, its bound and its report."""
+
+import json
+
+import numpy as np
+import pytest
+from conftest import open_device
+from support import DTYPES
+
+import dlops
+from dlops.cli import main
+from dlops.selftest.bound import mismatch
+from dlops.selftest.problems import problems
+
+
+def test_every_problem_is_valid():
+    for problem in problems("float32"):
+        assert dlops.explain(problem.op, **problem.arguments).launches, problem.title
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+def test_the_bound_allows_a_rounding_and_finds_one_wrong_element(dtype):
+    expected = np.random.default_rng(0).uniform(1, 2, (4, 50))
+    actual = expected.astype(dtype)
+    assert mismatch(actual, expected, dtype) is None
+    actual.view(f"u{dtype.itemsize}")[2, 7] += 100 if dtype == np.float32 else 2
+    assert mismatch(actual, expected, dtype).startswith("1 of 200 elements")
+    assert "the first is (2, 7)" in mismatch(actual, expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "agree"),
+    [
+        (np.nan, np.nan, True),
+        (np.nan, 1.0, False),
+        (1.0, np.nan, False),
+        (np.inf, np.inf, True),
+        (np.inf, 1e6, True),  # beyond float16
+        (np.inf, 1e4, False),
+        (1.0, np.inf, False),
+    ],
+)
+def test_the_bound_on_values_that_are_not_finite(actual, expected, agree):
+    assert (mismatch([actual], [expected], DTYPES["float16"]) is None) == agree
+
+
+@pytest.mark.model
+def test_the_report_describes_the_machine_and_counts_the_checks(capsys):
+    device = open_device("gfx942")
+    assert main(["selftest", "--device", device.name, "--kernels", "copy"]) == 0
+    report = capsys.readouterr().out
+    assert "gfx942:sramecc+:xnack-" in report
+    assert dlops.__version__ in report
+    assert "3 passed, 0 failed, 0 skipped" in report
+
+
+@pytest.mark.model
+def test_a_kernel_that_writes_nothing_fails(capsys):
+    device = open_device("gfx942")
+    with device.stand_in.launches(lambda launch: None):
+        assert main(["selftest", "--device", device.name, "--kernels", "copy", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["passed"], report["failed"]) == (0, 3)
+    assert ": nan, expected" in report["checks"][0]["detail"]
+
+
+def test_a_pattern_that_matches_nothing_is_an_error(capsys):
+    assert main(["selftest", "--device", "cpu", "--kernels", "nothing*"]) != 0
+    assert "matches no kernel" in capsys.readouterr().err
