@@ -93,7 +93,10 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import dlops` is quick and loads no framework.
-_LAZY_MODULES = ("reference",)
+_LAZY_MODULES = (
+    "jax",
+    "reference",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

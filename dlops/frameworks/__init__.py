@@ -5,18 +5,26 @@ import importlib
 
 from dlops.frameworks.base import Adapter
 
-# A base class's top-level package and name, to the module of its adapter.
+# A class's top-level package, with its name where only one class of the package is a tensor.
 _MODULES = {
-    ("dlops", "Tensor"): "own",
-    ("numpy", "ndarray"): "numpy",
-    ("torch", "Tensor"): "torch",
-    ("cupy", "ndarray"): "cupy",
+    "dlops.Tensor": "own",
+    "numpy.ndarray": "numpy",
+    "torch.Tensor": "torch",
+    "cupy.ndarray": "cupy",
+    "jax": "jax",
+    "jaxlib": "jax",
 }
+
+
+def _module_of(tensor_type: type) -> str:
+    for base in tensor_type.__mro__:
+        package = base.__module__.partition(".")[0]
+        if module := _MODULES.get(f"{package}.{base.__name__}") or _MODULES.get(package):
+            return module
+    return "foreign"
 
 
 @functools.cache
 def adapter_for(tensor_type: type) -> Adapter:
-    keys = ((base.__module__.partition(".")[0], base.__name__) for base in tensor_type.__mro__)
-    name = next((_MODULES[key] for key in keys if key in _MODULES), "foreign")
-    adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
+    adapter: Adapter = importlib.import_module(f"{__name__}.{_module_of(tensor_type)}").ADAPTER
     return adapter.for_type(tensor_type)

@@ -7,8 +7,10 @@ from typing import Any
 from dlops import options as parse
 from dlops.errors import Error, InvalidValueError
 from dlops.options import Fields
+from dlops.views import name_of_code
 
-Options = tuple[Any, ...]
+Options = tuple[Any, ...]  # as the caller spelled them, in the order of Op.options
+Settings = dict[str, Any]  # by name, see Op.settle
 
 # Options that become the field of the same name, whatever the rank.
 _SCALARS: dict[str, Callable[[str, Any], Any]] = {
@@ -54,6 +56,27 @@ class Op:
         except Error as error:
             error.args = (f"{self.name}: {error}",)
             raise
+
+    def settle(self, options: Options, ndims: Sequence[int | None]) -> Settings:
+        """The options in one spelling, made only of None, numbers, strings and tuples."""
+        fields = self.fields(options, ndims)
+        settings = {name: fields.get(name) for name in self.options}
+        if "activation" in settings:
+            settings["activation"] = parse.ACTIVATIONS[fields["activation"]]
+        if "padding" in settings:
+            pairs = tuple(zip(fields["before"], fields["after"], strict=True))
+            settings["padding"] = "same" if fields["same"] else pairs
+        if "padding_mode" in settings:
+            settings["padding_mode"] = tuple(parse.PADDING_MODES[m] for m in fields["padding_mode"])
+        if settings.get("out_dtype"):
+            settings["out_dtype"] = name_of_code(fields["out_dtype"])
+        return settings
+
+    def pack(self, settings: Settings) -> Options:
+        return tuple(settings[name] for name in self.options)
+
+    def input_names(self, count: int) -> tuple[str, ...]:
+        return self.inputs or ("stats",) * count
 
     def slot_name(self, slot: int) -> str:
         if not self.inputs:

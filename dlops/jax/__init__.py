@@ -1,0 +1,5 @@
+"""The ops inside XLA programs. Importing this registers them; so does their first use."""
+
+from dlops.jax.ffi import register
+
+register()

@@ -1,0 +1,72 @@
+"""One op as one XLA custom call. bindings/python/xla.cpp is the other side."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from dlops import _core
+from dlops.errors import Error, UnsupportedError
+from dlops.ops.table import Op, Settings
+from dlops.prepare import fields_of, infer_results
+from dlops.views import CPU, CUDA, DTYPE_CODES, ROCM, Device, View, numpy_dtype
+
+TARGET = "dlops"
+_PLATFORMS = {"cpu": CPU, "CUDA": CUDA, "ROCM": ROCM}
+
+
+def register() -> None:
+    for platform, device_type in _PLATFORMS.items():
+        jax.ffi.register_ffi_target(TARGET, _core.xla_handler(device_type), platform=platform)
+
+
+def device_of(array: Any) -> Any:
+    """Where an array is. For a traced one, where JAX runs a program unless told otherwise."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        return min(array.sharding.addressable_devices, key=lambda device: device.id)
+    default = jax.config.jax_default_device
+    return default if hasattr(default, "platform") else jax.local_devices(backend=default)[0]
+
+
+def dlpack_device(device: Any) -> Device:
+    if device.platform == "cpu":
+        return CPU, 0
+    if device.platform not in ("gpu", "cuda", "rocm"):
+        raise UnsupportedError(f"dlops runs on the CPU, CUDA and ROCm, not on {device}")
+    # Both vendors' platform is "gpu".
+    is_rocm = "rocm" in f"{device.platform} {device.client.platform_version}".lower()
+    return ROCM if is_rocm else CUDA, device.local_hardware_id or 0
+
+
+def outline(op: Op, slot: int, array: Any, device: Device) -> View:
+    try:
+        return View(0, tuple(array.shape), (), DTYPE_CODES[array.dtype], *device).packed()
+    except Error as error:
+        op.blame(slot, error)
+        raise
+
+
+def custom_call(op: Op, settings: Settings, device: Device, inputs: Sequence[Any]) -> list[Any]:
+    """Checks and plans the call while it is traced, so that bad input raises a `dlops.Error`."""
+    views = [None if x is None else outline(op, slot, x, device) for slot, x in enumerate(inputs)]
+    fields = fields_of(op, op.pack(settings), views)
+    results = [view.packed() for view in infer_results(op, fields, views)]
+    slots = (*views, *results, *[None] * (len(op.results) - len(results)))
+    scratch_bytes = json.loads(_core.describe(op.kind, fields, slots))["workspace_bytes"]
+    types = [jax.ShapeDtypeStruct(view.shape, numpy_dtype(view.dtype)) for view in results]
+    call = jax.ffi.ffi_call(TARGET, [*types, jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)])
+    *outputs, _scratch = call(
+        *(x for x in inputs if x is not None),
+        op=op.kind,
+        present="".join("0" if view is None else "1" for view in slots),
+        **{name: _attribute(value) for name, value in fields.items() if value != ()},
+    )
+    return outputs
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    return np.float64(value) if isinstance(value, float) else np.array(value, np.int64, ndmin=1)
