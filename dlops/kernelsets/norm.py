@@ -29,7 +29,7 @@ class TiledNormConfig(Config):
     access: Access
     threads: int = 256
     unroll: int = 4  # positions that a thread reads before it uses the first
-    blocks: int = 3  # resident on a compute unit
+    blocks: int = 2  # resident on a compute unit
     waves: int = 1  # how many times a pass fills the device with blocks
 
     def elements(self, dtype: str) -> int:
@@ -99,14 +99,13 @@ class NormBackwardConfig(TiledNormConfig):
     accesses = (Access.CHANNELS, Access.PIXELS, Access.STRIDED)
 
     unroll: int = 2
-    blocks: int = 2
     columns: int = 16
 
     def ops(self) -> tuple[str, ...]:
         return ("group_norm_backward", "batch_norm_backward")
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        sums_bytes = max(self.sums_bytes(dtype), 12 * MAX_TILE_CHANNELS)
+        sums_bytes = max(self.sums_bytes(dtype), 12 * MAX_TILE_CHANNELS) + 4 * MAX_TILE_CHANNELS
         return (
             self.pass_entry("gradient_sums", "GradientSums", sums_bytes),
             self.gradient_totals(),
@@ -135,7 +134,6 @@ class RmsNormBackwardConfig(RmsNormConfig):
     algorithm = "rms_norm_backward"
 
     unroll: int = 2
-    blocks: int = 2
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         lds_bytes = self.table_bytes() + self.sums_bytes(dtype)

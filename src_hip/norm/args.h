@@ -20,9 +20,9 @@ struct alignas(8) Pair {
   float first, second;
 };
 
-// An image as slices (batch, frame) of positions (row, pixel). Strides are in elements.
+// An image as slices (batch, frame) of positions (row, pixel). Strides are in bytes.
 struct Operand {
-  void* data;
+  char* data;
   i64 batch, frame, row, pixel, channel;
 };
 
@@ -102,9 +102,9 @@ struct NormalizeArgs {
   Walk walk;  // over `out`
   Operand x, residual, out;
   Border border;
-  u32 padded;
   Normalization norm;
   Activation activation;
+  u32 images_are_ready;  // the previous kernel is ours, and writes no image
 };
 
 // Both passes of the backward ops. dz is the gradient before the activation.
@@ -145,7 +145,6 @@ struct RmsArgs {
   Walk walk;  // over `out`
   Operand x, out;
   Border border;
-  u32 padded;
   RmsTerms norm;
   Activation activation;
 };

@@ -43,25 +43,19 @@ struct Moments {
   };
 
   DLOPS_DEVICE static Sums add_chunk(const Args& args, const Share& tile) {
-    const auto* const x = tile.origin(args.x);
+    char* const x = tile.origin(args.x);
     Sums sums;
-    const auto first = tile.read(args.x, x, tile.position(0, 0));
+    typename Share::Raw xs[kUnroll];
+    tile.read_step(args.x, x, 0, xs);
+    DLOPS_UNROLL
+    for (int owned = 0; owned < kChannels; ++owned) sums.pivot[owned] = xs[0][owned];
     DLOPS_NO_UNROLL
-    for (u32 step = 0; step < args.walk.steps; ++step) {
-      typename Share::Raw raw[kUnroll];
-      bool valid[kUnroll];
+    for (u32 step = 0;; tile.read_step(args.x, x, ++step, xs)) {
       DLOPS_UNROLL
       for (int turn = 0; turn < kUnroll; ++turn) {
-        const Position at = tile.position(step, turn);
-        raw[turn] = tile.read(args.x, x, at);
-        valid[turn] = at.valid;
+        if (tile.position(step, turn).valid) sums.add(xs[turn]);
       }
-      DLOPS_UNROLL
-      for (int owned = 0; owned < kChannels; ++owned) sums.pivot[owned] = first[owned];
-      DLOPS_UNROLL
-      for (int turn = 0; turn < kUnroll; ++turn) {
-        if (valid[turn]) sums.add(raw[turn]);
-      }
+      if (step + 1 == args.walk.steps) break;
     }
     return sums;
   }
@@ -74,7 +68,7 @@ struct Moments {
     Sums sums = add_chunk(args, tile);
 
     // The rows agree on the first row's mean as their pivot, which one outlier cannot spoil.
-    if (tile.row == 0 && tile.in_block() && tile.has_channel(0)) {
+    if (tile.row == 0 && tile.end_position > 0) {
       const float share = fast_reciprocal(sums.count);
       DLOPS_UNROLL
       for (int owned = 0; owned < kChannels; ++owned) {

@@ -18,38 +18,43 @@ struct Normalize {
     Terms terms[kMaxTileChannels];
   };
 
+  // The first step's reads can start while the previous kernel still works out the statistics.
+  static constexpr bool kWaitsForStream = true;
+
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
+    if (!args.images_are_ready) wait_for_stream();
     const Walk& walk = args.walk;
     const u32 block = block_number(walk.blocks);
     if (block >= walk.blocks.count) return;
     const Share tile(walk, walk.blocks.count - 1 - block);
-    const i32 source_frame = source_along(args.border, 0, tile.frame);
-    const u32 frame = max_of(source_frame, 0);
-
-    const u32 sample = walk.slices_per_sample.divide(tile.batch * args.border.extent[0] + frame);
-    DLOPS_NO_UNROLL
-    for (u32 local = thread_index(); local < tile.channels_present(); local += Config::threads) {
-      shared.terms[local] = terms_of(args.norm, sample, tile.tile_start + local);
-    }
-    Terms terms[Share::kChannels];
-    tile.take_owned(shared.terms, terms);
-
+    const Sources sources(args.border, tile.frame);
+    const u32 sample =
+        walk.slices_per_sample.divide(tile.batch * args.border.extent[0] + sources.frame());
     const bool has_residual = args.residual.data != nullptr;
-    const auto* const x = tile.origin(args.x, frame);
-    const auto* const residual = tile.origin(args.residual);
-    auto* const out = tile.origin(args.out);
-    DLOPS_NO_UNROLL
-    for (u32 step = walk.steps; step-- > 0;) {
-      Raw xs[kUnroll], residuals[kUnroll];
-      bool has_source[kUnroll];
+    char* const x = tile.origin(args.x, sources.frame());
+    char* const residual = tile.origin(args.residual);
+    char* const out = tile.origin(args.out);
+
+    Raw xs[kUnroll], residuals[kUnroll] = {};
+    bool has_source[kUnroll];
+    const auto read = [&](u32 step) {
       DLOPS_UNROLL
       for (int turn = 0; turn < kUnroll; ++turn) {
-        Position at = tile.position(step, turn);
-        if (args.padded) at = source_of(args.border, source_frame, at);
+        const Position at = sources.of(tile.position(step, turn));
         has_source[turn] = at.valid;
         xs[turn] = tile.read(args.x, x, at);
-        residuals[turn] = has_residual ? tile.read(args.residual, residual, at) : Raw{};
       }
+      if (has_residual) tile.read_step(args.residual, residual, step, residuals);
+    };
+    read(walk.steps - 1);
+
+    if (args.images_are_ready) wait_for_stream();
+    Terms terms[Share::kChannels];
+    tile.share_out(shared.terms, terms,
+                   [&](u32 channel) { return terms_of(args.norm, sample, channel).terms; });
+
+    DLOPS_NO_UNROLL
+    for (u32 step = walk.steps - 1;; read(--step)) {
       DLOPS_UNROLL
       for (int turn = 0; turn < kUnroll; ++turn) {
         float values[kElements] = {};
@@ -66,6 +71,7 @@ struct Normalize {
         }
         tile.write(args.out, out, tile.position(step, turn), values);
       }
+      if (step == 0) break;
     }
   }
 };

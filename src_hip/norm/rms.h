@@ -25,8 +25,6 @@ struct PixelStep {
   DLOPS_DEVICE PixelStep(const Walk& walk, const RmsTerms& norm)
       : tile(walk, block_number(walk.blocks)), norm(norm) {}
 
-  DLOPS_DEVICE void go_to_tile(u32 index) { tile.tile_start = index * tile.tile_channels; }
-
   // A lone tile's parameters stay in registers from the first step on.
   DLOPS_DEVICE void read_parameters(u32 step) {
     if (step > 0 && norm.tiles == 1) return;
@@ -57,7 +55,7 @@ struct PixelStep {
     float squares[kUnroll] = {};
     DLOPS_NO_UNROLL
     for (u32 index = 0; index < norm.tiles; ++index) {
-      go_to_tile(index);
+      tile.go_to_tile(index);
       read_x();
       DLOPS_UNROLL
       for (int at = 0; at < kUnroll * kChannels; ++at) {
@@ -86,17 +84,16 @@ struct RmsNormalize {
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
     Step pixels(args.walk, args.norm);
-    const auto& tile = pixels.tile;
-    const i32 source_frame = source_along(args.border, 0, tile.frame);
+    auto& tile = pixels.tile;
+    const Sources sources(args.border, tile.frame);
     DLOPS_NO_UNROLL
     for (u32 step = 0; step < args.walk.steps; ++step) {
       bool has_source[kUnroll] = {};
       const auto read_x = [&] {
-        const auto* const x = tile.origin(args.x, max_of(source_frame, 0));
+        char* const x = tile.origin(args.x, sources.frame());
         DLOPS_UNROLL
         for (int turn = 0; turn < kUnroll; ++turn) {
-          Position at = tile.position(step, turn);
-          if (args.padded) at = source_of(args.border, source_frame, at);
+          const Position at = sources.of(tile.position(step, turn));
           has_source[turn] = at.valid;
           pixels.xs[turn] = tile.read(args.x, x, at);
         }
@@ -105,7 +102,7 @@ struct RmsNormalize {
 
       DLOPS_NO_UNROLL
       for (u32 index = args.norm.tiles; index-- > 0;) {
-        pixels.go_to_tile(index);
+        tile.go_to_tile(index);
         if (index + 1 < args.norm.tiles) read_x();
         pixels.read_parameters(step);
         DLOPS_UNROLL
@@ -154,18 +151,15 @@ struct RmsGradient {
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
     Step pixels(args.walk, args.norm);
-    const auto& tile = pixels.tile;
+    auto& tile = pixels.tile;
     const u32 tiles = args.norm.tiles;
     Pair sums[kChannels] = {};
     DLOPS_NO_UNROLL
     for (u32 step = 0; step < args.walk.steps; ++step) {
       typename Tile<Config>::Raw dys[kUnroll];
       const auto read_both = [&] {
-        DLOPS_UNROLL
-        for (int turn = 0; turn < kUnroll; ++turn) {
-          pixels.xs[turn] = tile.read(args.x, tile.origin(args.x), tile.position(step, turn));
-          dys[turn] = tile.read(args.dy, tile.origin(args.dy), tile.position(step, turn));
-        }
+        tile.read_step(args.x, tile.origin(args.x), step, pixels.xs);
+        tile.read_step(args.dy, tile.origin(args.dy), step, dys);
       };
       pixels.measure(shared.table, read_both);
 
@@ -174,7 +168,7 @@ struct RmsGradient {
       DLOPS_NO_UNROLL
       for (u32 visit = 0; visit < 2 * tiles; ++visit) {
         const bool adding = visit < tiles;
-        pixels.go_to_tile(adding ? tiles - 1 - visit : visit - tiles);
+        tile.go_to_tile(adding ? tiles - 1 - visit : visit - tiles);
         if (visit == tiles) {
           pixels.average(shared.table, tilt);
         } else {

@@ -13,24 +13,41 @@ struct Terms {
   DLOPS_DEVICE float apply(float x) const { return fused_multiply_add(x - mean, scale, bias); }
 };
 
-DLOPS_DEVICE float statistic(const Normalization& norm, const ChannelVector& vector, u32 sample,
-                             u32 channel, float if_absent) {
-  if (vector.data == nullptr) return if_absent;
-  const i64 index = sample * norm.sample_stride + norm.group_width.divide(channel) * vector.stride;
-  return load_as_float(vector.data, index, vector.dtype);
-}
+// A value of any type as it was read. Converting it later lets several reads wait together.
+class Fetched {
+ public:
+  DLOPS_DEVICE Fetched(const ChannelVector& vector, i64 index) : vector_(vector) {
+    if (vector.data == nullptr) return;
+    if (vector.dtype == DType::f32) word_ = static_cast<const f32*>(vector.data)[index];
+    if (vector.dtype != DType::f32) half_ = static_cast<const u16*>(vector.data)[index];
+  }
 
-DLOPS_DEVICE float rstd_of(const Normalization& norm, u32 sample, u32 channel) {
-  const float spread = statistic(norm, norm.spread, sample, channel, 1.f);
-  return norm.spread_is_variance ? reciprocal_root(spread + norm.eps) : spread;
-}
+  DLOPS_DEVICE float value_or(float if_absent) const {
+    const float half = vector_.dtype == DType::f16 ? to_float(f16{half_}) : to_float(bf16{half_});
+    return vector_.data == nullptr ? if_absent : vector_.dtype == DType::f32 ? word_ : half;
+  }
 
-DLOPS_DEVICE Terms terms_of(const Normalization& norm, u32 sample, u32 channel) {
-  const u32 parameter = norm.plane.divide(channel);
-  const float mean = statistic(norm, norm.mean, sample, channel, 0.f);
-  const float weight = channel_value(norm.weight, parameter, 1.f);
-  const float bias = channel_value(norm.bias, parameter, -0.f);  // adding -0 changes no value
-  return {mean, rstd_of(norm, sample, channel) * weight, bias};
+ private:
+  const ChannelVector& vector_;
+  float word_ = 0.f;
+  u16 half_ = 0;
+};
+
+struct ChannelTerms {
+  Terms terms;
+  float rstd;
+};
+
+DLOPS_DEVICE ChannelTerms terms_of(const Normalization& norm, u32 sample, u32 channel) {
+  const u32 group = norm.group_width.divide(channel), parameter = norm.plane.divide(channel);
+  const Fetched mean(norm.mean, sample * norm.sample_stride + group * norm.mean.stride),
+      spread(norm.spread, sample * norm.sample_stride + group * norm.spread.stride),
+      weight(norm.weight, parameter * norm.weight.stride),
+      bias(norm.bias, parameter * norm.bias.stride);
+  float rstd = spread.value_or(1.f);
+  if (norm.spread_is_variance) rstd = reciprocal_root(rstd + norm.eps);
+  // Adding -0 changes no value, not even a zero's sign.
+  return {{mean.value_or(0.f), rstd * weight.value_or(1.f), bias.value_or(-0.f)}, rstd};
 }
 
 template <Activation kKind, int kCount>

@@ -33,6 +33,7 @@ struct Tile {
   u32 column, row;
   u32 tile_start, tile_channels;
   u32 chunk, batch, frame;
+  u32 first_position, end_position;  // the end is 0 for a thread without channels
 
   DLOPS_DEVICE Tile(const Walk& walk, u32 block) : walk(walk) {
     u32 distant = thread_index();
@@ -40,10 +41,16 @@ struct Tile {
     column = walk.rows_adjacent ? distant : adjacent;
     row = walk.rows_adjacent ? adjacent : distant;
     tile_channels = walk.columns * kChannels;
-    tile_start = walk.tiles.peel(block) * tile_channels;
+    go_to_tile(walk.tiles.peel(block));
     chunk = walk.chunks.peel(block);
     frame = walk.frames.peel(block);
     batch = block;
+    first_position = chunk * walk.steps * Config::unroll * walk.rows + row;
+  }
+
+  DLOPS_DEVICE void go_to_tile(u32 index) {
+    tile_start = index * tile_channels;
+    end_position = in_block() && has_channel(0) ? walk.positions : 0;
   }
 
   // Which of the thread's channels an element of a position belongs to.
@@ -64,46 +71,48 @@ struct Tile {
   DLOPS_DEVICE u32 sample() const { return walk.slices_per_sample.divide(slice()); }
 
   DLOPS_DEVICE Position position(u32 step, int turn) const {
-    u32 index = ((chunk * walk.steps + step) * Config::unroll + turn) * walk.rows + row;
-    const bool valid = index < walk.positions && in_block() && has_channel(0);
+    u32 index = first_position + (step * Config::unroll + turn) * walk.rows;
+    const bool valid = index < end_position;
     const u32 pixel = walk.width.peel(index);
     return {index, pixel, valid};
   }
 
-  // The thread's first channel at the first position of a frame.
-  DLOPS_DEVICE T* origin(const Operand& image, u32 of_frame) const {
-    return static_cast<T*>(image.data) + batch * image.batch + of_frame * image.frame +
-           (tile_start + local_channel(0)) * image.channel;
+  // The thread's first channel at the first position of a frame. Null for an absent image.
+  DLOPS_DEVICE char* origin(const Operand& image, u32 of_frame) const {
+    return image.data + (batch * image.batch + of_frame * image.frame +
+                         (tile_start + local_channel(0)) * image.channel);
   }
-  DLOPS_DEVICE T* origin(const Operand& image) const { return origin(image, frame); }
+  DLOPS_DEVICE char* origin(const Operand& image) const { return origin(image, frame); }
 
   // Zeros where the position or a channel does not exist.
-  DLOPS_DEVICE Raw read(const Operand& image, const T* origin, Position at) const {
+  DLOPS_DEVICE Raw read(const Operand& image, char* origin, Position at) const {
     Raw raw{};
-    const T* const first = origin + at.row * image.row + at.pixel * image.pixel;
-    if constexpr (kReadsVectors) {
-      if (at.valid) raw.part[0] = load_vector<kElements>(first);
-    } else {
-      DLOPS_UNROLL
-      for (int owned = 0; owned < kChannels; ++owned) {
-        if (at.valid && (kWritesVectors || has_channel(owned))) {
-          raw.part[owned] = load_vector<1>(first + owned * channel_step(image));
-        }
+    DLOPS_UNROLL
+    for (int part = 0; part < kElements / Raw::kWidth; ++part) {
+      if (at.valid && (kWritesVectors || part == 0 || has_channel(part))) {
+        raw.part[part] = load_vector<Raw::kWidth>(address(image, origin, at, part));
       }
     }
     return raw;
   }
 
-  DLOPS_DEVICE void write(const Operand& image, T* origin, Position at,
+  DLOPS_DEVICE void read_step(const Operand& image, char* origin, u32 step,
+                              Raw (&raws)[Config::unroll]) const {
+    DLOPS_UNROLL
+    for (int turn = 0; turn < Config::unroll; ++turn) {
+      raws[turn] = read(image, origin, position(step, turn));
+    }
+  }
+
+  DLOPS_DEVICE void write(const Operand& image, char* origin, Position at,
                           const float (&values)[kElements]) const {
     if (!at.valid) return;
-    T* const first = origin + at.row * image.row + at.pixel * image.pixel;
     if constexpr (kWritesVectors) {
-      store_vector(first, Vector<T, kElements>::rounded(values));
+      store_vector(address(image, origin, at, 0), Vector<T, kElements>::rounded(values));
     } else {
       DLOPS_UNROLL
       for (int owned = 0; owned < kChannels; ++owned) {
-        if (has_channel(owned)) first[owned * channel_step(image)] = from_float<T>(values[owned]);
+        if (has_channel(owned)) *address(image, origin, at, owned) = from_float<T>(values[owned]);
       }
     }
   }
@@ -137,6 +146,16 @@ struct Tile {
     }
   }
 
+  // Works out entry_of(channel) once in the block for each channel, and hands it to its owners.
+  template <class Entry, class Make>
+  DLOPS_DEVICE void share_out(Entry* table, Entry (&owned)[kChannels], const Make& entry_of) const {
+    DLOPS_NO_UNROLL
+    for (u32 local = thread_index(); local < channels_present(); local += kThreads) {
+      table[local] = entry_of(tile_start + local);
+    }
+    take_owned(table, owned);
+  }
+
   // Leaves the block's total for each of the tile's channels at the start of `table`.
   DLOPS_DEVICE void add_over_rows(Pair* table, const Pair (&sums)[kChannels]) const {
     if (in_block()) {
@@ -156,8 +175,10 @@ struct Tile {
   }
 
  private:
-  DLOPS_DEVICE i64 channel_step(const Operand& image) const {
-    return kWritesVectors ? image.channel : image.channel * walk.columns;
+  DLOPS_DEVICE T* address(const Operand& image, char* origin, Position at, int owned) const {
+    const i64 channel_step = kWritesVectors ? image.channel : image.channel * walk.columns;
+    char* const position = origin + at.row * image.row + at.pixel * image.pixel;
+    return reinterpret_cast<T*>(position + owned * channel_step);
   }
 };
 

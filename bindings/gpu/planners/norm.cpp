@@ -43,7 +43,7 @@ void calculate_statistics(Builder& builder, const View& x, Scope scope, i64 grou
   builder.launch("moments", grid_of(pass.walk.blocks), pass.seconds,
                  MomentsArgs{pass.walk, operand(images.views[0], access), moments.layout()},
                  [=](MomentsArgs& bound, const RunContext& context) {
-                   bound.x.data = context.address(x);
+                   bound.x.data = context.address<char>(x);
                    bound.moments.data = context.address<Pair>(moments.buffer);
                  });
   const i64 pixels = images.shape()[kH] * images.shape()[kW];
@@ -64,7 +64,8 @@ StatisticsViews group_statistics(Builder& builder, const View& x, const View& gi
 }
 
 // `images` are x, the residual and out.
-void normalize(Builder& builder, const Images& images, const Norm& norm, const Padding& padding) {
+void normalize(Builder& builder, const Images& images, const Norm& norm, const Padding& padding,
+               bool follows_statistics) {
   const Access access = access_of(builder);
   const Pass pass = plan_pass(builder, images);
   const View x = images.views[0], residual = images.views[1], out = images.views[2];
@@ -73,14 +74,14 @@ void normalize(Builder& builder, const Images& images, const Norm& norm, const P
                            operand(residual, access),
                            operand(out, access),
                            border_of(x, padding, access),
-                           padding.any(),
                            norm.layout(images),
-                           norm.activation};
+                           norm.activation,
+                           follows_statistics};
   builder.launch("normalize", grid_of(pass.walk.blocks), pass.seconds, args,
                  [=](NormalizeArgs& bound, const RunContext& context) {
-                   bound.x.data = context.address(x);
-                   bound.residual.data = context.address(residual);
-                   bound.out.data = context.address(out);
+                   bound.x.data = context.address<char>(x);
+                   bound.residual.data = context.address<char>(residual);
+                   bound.out.data = context.address<char>(out);
                    norm.bind(bound.norm, context);
                  });
 }
@@ -112,23 +113,27 @@ void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
     const double seconds = pass.seconds * Images{{x, dy, residual, out}}.bytes() / images.bytes();
     builder.launch(role, grid_of(pass.walk.blocks), seconds, args,
                    [=](GradientArgs& bound, const RunContext& context) {
-                     bound.x.data = context.address(x);
-                     bound.dy.data = context.address(dy);
-                     bound.residual.data = context.address(residual);
-                     bound.out.data = context.address(out);
+                     bound.x.data = context.address<char>(x);
+                     bound.dy.data = context.address<char>(dy);
+                     bound.residual.data = context.address<char>(residual);
+                     bound.out.data = context.address<char>(out);
                      bound.sums.data = context.address<Pair>(sums.buffer);
                      bound.group_means = context.address<Pair>(group_means);
                      norm.bind(bound.norm, context);
                    });
   };
 
-  const View &dy = images.views[1], &dresidual = images.views[3], &dx = images.views[4];
-  launch("gradient_sums", dy, images.views[2], dresidual, norm.activation, {});
+  const View &dy = images.views[1], &residual = images.views[2];
+  const View &dresidual = images.views[3], &dx = images.views[4];
+  launch("gradient_sums", dy, residual, dresidual, norm.activation, {});
   const Buffer group_means = add_gradient_totals(builder, sums, op.frozen_stats ? 0 : norm.groups,
                                                  norm.weight, op.dweight, op.dbias);
-  // The residual's gradient is dz, which spares the second pass one image to read.
-  launch("input_gradient", dresidual ? dresidual : dy, {}, dx,
-         dresidual ? Activation::none : norm.activation, group_means);
+  // The residual's gradient is dz. Where it was stored exactly, it spares one image to read.
+  if (dresidual && (norm.activation == Activation::none || norm.activation == Activation::relu)) {
+    launch("input_gradient", dresidual, {}, dx, Activation::none, group_means);
+  } else {
+    launch("input_gradient", dy, residual, dx, norm.activation, group_means);
+  }
 }
 
 Declined plan_group_norm_stats(const GroupNormStats& op, Builder& builder) {
@@ -148,7 +153,7 @@ Declined plan_group_norm(const GroupNorm& op, Builder& builder) {
     norm.groups = op.grouping.groups;
     norm.statistics = group_statistics(builder, op.x, op.stats, op.grouping);
   }
-  normalize(builder, images, norm, padding);
+  normalize(builder, images, norm, padding, !op.skip_norm && !op.stats);
   return kAccepted;
 }
 
@@ -168,7 +173,7 @@ Norm batch_norm_of(const Op& op, const StatisticsViews& statistics) {
 template <class Op>
 void normalize_batch(Builder& builder, const Op& op, const StatisticsViews& statistics) {
   normalize(builder, arranged({op.x, op.residual, op.out}, Scope::batch, access_of(builder)),
-            batch_norm_of(op, statistics), {});
+            batch_norm_of(op, statistics), {}, std::is_same_v<Op, BatchNormTraining>);
 }
 
 Declined plan_batch_norm(const BatchNorm& op, Builder& builder) {

@@ -238,8 +238,9 @@ Grid grid_of(const Blocks& blocks) {
 }
 
 Operand operand(const View& image, Access access) {
-  const i64 pixel = image.stride[kW] * (access == Access::pixels ? vector_elements(image) : 1);
-  return {nullptr, image.stride[kN], image.stride[kD], image.stride[kH], pixel, image.stride[kC]};
+  const auto bytes = [&](int axis) { return image.stride[axis] * size_of(image.dtype); };
+  const i64 pixel = access == Access::pixels ? kVectorBytes : bytes(kW);
+  return {nullptr, bytes(kN), bytes(kD), bytes(kH), image ? pixel : 0, bytes(kC)};
 }
 
 Border border_of(const View& x, const Padding& padding, Access access) {

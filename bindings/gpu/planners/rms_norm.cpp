@@ -21,13 +21,12 @@ Declined plan_forward(const RmsNorm& op, Builder& builder) {
                      operand(x, access),
                      operand(out, access),
                      border_of(x, padding, access),
-                     padding.any(),
                      terms_of(builder, pass.walk, op.eps),
                      op.activation};
   builder.launch("normalize", grid_of(pass.walk.blocks), pass.seconds, args,
                  [=](RmsArgs& bound, const RunContext& context) {
-                   bound.x.data = context.address(x);
-                   bound.out.data = context.address(out);
+                   bound.x.data = context.address<char>(x);
+                   bound.out.data = context.address<char>(out);
                    bound.norm.weight = context.channels(op.weight);
                    bound.norm.bias = context.channels(op.bias);
                  });
@@ -48,9 +47,9 @@ Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
                              sums.layout()};
   builder.launch("gradient", grid_of(pass.walk.blocks), pass.seconds, args,
                  [=](RmsGradientArgs& bound, const RunContext& context) {
-                   bound.x.data = context.address(op.x);
-                   bound.dy.data = context.address(op.dy);
-                   bound.dx.data = context.address(op.dx);
+                   bound.x.data = context.address<char>(op.x);
+                   bound.dy.data = context.address<char>(op.dy);
+                   bound.dx.data = context.address<char>(op.dx);
                    bound.norm.weight = context.channels(op.weight);
                    bound.norm.bias = context.channels(op.bias);
                    bound.sums.data = context.address<Pair>(sums.buffer);

@@ -24,6 +24,9 @@ DLOPS_DEVICE const Args& kernel_arguments() {
   return *(const Args*)__builtin_amdgcn_kernarg_segment_ptr();
 }
 
+// A kernel starts only when its predecessor in the stream has ended.
+DLOPS_DEVICE void wait_for_stream() {}
+
 DLOPS_DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DLOPS_DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 DLOPS_DEVICE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }

@@ -1,0 +1,133 @@
+"""Norms at the benchmark's sizes and past 2^31 elements. torch makes and checks the data."""
+
+import pytest
+from conftest import REAL_VENDORS
+
+import dlops
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not REAL_VENDORS, reason="these sizes need a real GPU"),
+]
+ORDERS = ["channels_last", "channels_first"]
+HALF = {"rtol": 1e-3, "atol": 1e-4}  # a unit in float16's last place, and room near zero
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    if not torch.cuda.is_available():
+        pytest.skip("this build of torch cannot use the GPU")
+    torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()
+
+
+def image(shape, order):
+    stored = (shape[0], *shape[2:], shape[1]) if order == "channels_last" else shape
+    x = torch.randn(stored, dtype=torch.float16, device="cuda")
+    return x.movedim(-1, 1) if order == "channels_last" else x
+
+
+def affine(channels):
+    return [torch.rand(channels, device="cuda") + 0.5 for _ in range(2)]
+
+
+def assert_matches_autograd(function, inputs, dy, y, gradients, repeats=1):
+    """The parameters' gradients are `repeats` times as large as autograd's."""
+    inputs = [tensor.double().requires_grad_() for tensor in inputs]
+    wanted = function(*inputs)
+    torch.testing.assert_close(y.double(), wanted.detach(), **HALF)
+    dx, *of_parameters = torch.autograd.grad(wanted, inputs, dy.double())
+    torch.testing.assert_close(gradients[0].double(), dx, **HALF)
+    for actual, values in zip(gradients[1:], of_parameters, strict=True):
+        bound = 1e-5 * float(values.abs().max())
+        torch.testing.assert_close(actual.double() / repeats, values, rtol=0, atol=bound)
+
+
+def batch_norm(x, weight, bias):
+    return functional.silu(functional.batch_norm(x, None, None, weight, bias, training=True))
+
+
+def group_norm(x, weight, bias):
+    return functional.silu(functional.group_norm(x, 32, weight, bias))
+
+
+def rms_norm(x, weight, bias):
+    y = functional.rms_norm(x.movedim(1, -1), weight.shape, weight, 1e-6) + bias
+    return functional.silu(y).movedim(-1, 1)
+
+
+def run_both_ways(function, x, dy, parameters):
+    args = (32, *parameters) if function is group_norm else parameters
+    name = function.__name__
+    forward = getattr(dlops, f"{name}_training", getattr(dlops, name))
+    y = forward(x, *args, activation="silu")
+    gradients = getattr(dlops, f"{name}_backward")(dy, x, *args, activation="silu")
+    return y[0] if function is batch_norm else y, gradients
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (batch_norm, (128, 64, 112, 112)),
+        (batch_norm, (128, 1024, 14, 14)),
+        (batch_norm, (128, 512, 7, 7)),
+        (group_norm, (1, 128, 1024, 1024)),
+        (group_norm, (64, 320, 14, 14)),
+        (rms_norm, (1, 96, 4, 240, 416)),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_full_sizes(function, shape, order):
+    x, dy, parameters = image(shape, order), image(shape, order), affine(shape[1])
+    y, gradients = run_both_ways(function, x, dy, parameters)
+    assert_matches_autograd(function, (x, *parameters), dy, y, gradients)
+    y_again, again = run_both_ways(function, x, dy, parameters)
+    assert all(map(torch.equal, (y, *gradients), (y_again, *again)))
+
+
+@pytest.fixture
+def _room():
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("four images of 2^31 elements need 20 GiB of free GPU memory")
+
+
+@pytest.mark.usefixtures("_room")
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("function", [batch_norm, group_norm, rms_norm])
+def test_past_2_to_the_31_elements(function, order):
+    """Frames that repeat have the statistics of one, so the last can be checked on its own."""
+    frames, parameters = 65, affine(128)
+    x, dy = (image((1, 128, frames, 512, 512), order) for _ in range(2))
+    for clip in (x, dy):
+        clip[:, :, 1:] = clip[:, :, :1].clone()
+    y, (dx, *others) = run_both_ways(function, x, dy, parameters)
+    x, dy, y, dx = (clip[:, :, -1] for clip in (x, dy, y, dx))
+    assert_matches_autograd(function, (x, *parameters), dy, y, (dx, *others), frames)
+
+
+@pytest.mark.usefixtures("_room")
+@pytest.mark.parametrize("order", ORDERS)
+def test_only_the_padded_result_is_past_2_to_the_31_elements(order):
+    x, parameters = image((1, 128, 2, 510, 510), order), affine(128)
+    padding = [(64, 0), (1, 1), (1, 1)]
+    y = dlops.group_norm(x, 32, *parameters, activation="silu", padding=padding, per_frame=True)
+    last = group_norm(x[:, :, -1].float(), *parameters)
+    torch.testing.assert_close(y[:, :, -1].float(), functional.pad(last, (1, 1, 1, 1)), **HALF)
+    assert not y[:, :, 63].any()
+
+
+@pytest.mark.usefixtures("_room")
+def test_a_channel_of_more_than_2_to_the_31_pixels():
+    plane = image((1, 1, 2048, 2048), "channels_first") + 3
+    x = plane.expand(520, -1, -1, -1).contiguous()
+    y, mean, rstd = dlops.batch_norm_training(x, eps=0.0)
+    deviation, centre = torch.std_mean(plane.double(), correction=0)
+    torch.testing.assert_close(
+        torch.cat([mean, rstd]), torch.stack([centre, 1 / deviation]).float()
+    )
+    torch.testing.assert_close(y[-1].double(), (plane[0].double() - centre) / deviation, **HALF)
