@@ -12,7 +12,7 @@ export DLOPS_TARGETS DLOPS_BUILD_CACHE
 C_FILES = $(shell find $(wildcard bindings examples src_cpu src_hip tests) \
                        -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: build demo test bench lint format wheel clean
+.PHONY: build demo test test-asan bench lint format wheel clean
 .NOTPARALLEL:
 
 build: $(VENV)/has-build
@@ -26,6 +26,12 @@ demo: $(VENV)/has-demo build
 
 test: $(VENV)/has-test build
 	$(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8 $(ARGS)
+
+# Python is not built with the sanitizer, so its library must come first, and leaks are no news.
+test-asan: $(VENV)/has-test build
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8 \
+	  --capture=sys tests/test_every_instance.py $(ARGS)
 
 bench: $(VENV)/has-bench build
 	$(BIN)/dlops bench $(ARGS)

@@ -12,26 +12,23 @@ import pytest
 from support import unavailable
 
 ROOT = Path(__file__).resolve().parent.parent
-# An installation of ROCm, or a conda environment with hip-runtime-amd.
 ROCM = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
-
-
-def package_folders(package, folder):
-    spec = importlib.util.find_spec(package)
-    return [Path(root, folder) for root in (spec.submodule_search_locations if spec else ())]
+NO_ROCM = f"HIP is not in {ROCM}; set ROCM_PATH to ROCm, or to what .ci/install-rocm made"
 
 
 def include_folder(vendor):
-    if vendor == "cuda":
-        header, source = "cuda.h", "nvidia-cuda-runtime"
-        folders = [*package_folders("nvidia", "cu13/include"), Path("/usr/local/cuda/include")]
-    else:  # conda-forge's runtime comes without headers, and Triton's wheel carries ROCm's
-        header, source = "hip/hip_runtime_api.h", "triton"
-        folders = [ROCM / "include", *package_folders("triton", "backends/amd/include")]
-    for folder in folders:
-        if (folder / header).exists():
+    if vendor == "hip":
+        if not (ROCM / "include" / "hip").is_dir():
+            unavailable(NO_ROCM)
+        return ROCM / "include"
+    spec = importlib.util.find_spec("nvidia")
+    wheels = [
+        Path(root, "cu13/include") for root in (spec and spec.submodule_search_locations) or ()
+    ]
+    for folder in [*wheels, Path("/usr/local/cuda/include")]:
+        if (folder / "cuda.h").exists():
             return folder
-    return unavailable(f"{header} is not installed: pip install {source}")
+    return unavailable("cuda.h is not installed: pip install nvidia-cuda-runtime")
 
 
 def compile_check(vendor, bindings):
@@ -68,7 +65,7 @@ def test_a_wrong_declaration_does_not_compile(vendor, right, wrong, complaint, t
 def test_the_real_hip_runtime_binds_and_reports_no_device():
     library = next((ROCM / "lib").glob("libamdhip64.so.?"), None)
     if library is None:
-        unavailable(f"there is no libamdhip64 in {ROCM}; set ROCM_PATH")
+        unavailable(NO_ROCM)
     if Path("/dev/kfd").exists():
         pytest.skip("this machine has an AMD GPU")
     script = """

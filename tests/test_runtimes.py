@@ -49,12 +49,13 @@ def error_of(function, *arguments):
 def copy_on(device):
     return dlops.copy(dlops.asarray([1.0, 2.0], device))
 """
+    environment = build.child_environment() | {"ROCM_PATH": "/nowhere"} | variables
     command = [
         sys.executable,
         "-c",
         f"{prologue}{textwrap.dedent(script)}\nprint(json.dumps(result))",
     ]
-    return json.loads(subprocess.check_output(command, env=build.child_environment() | variables))
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 @pytest.mark.model

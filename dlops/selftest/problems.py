@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dlops import reference, views
+from dlops import reference, shapes, views
 
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]
@@ -78,7 +78,7 @@ class _Conv:
         weight_shape = (self.filters, self.x[1] // geometry.get("groups", 1), *self.window)
         x = source.tensor(self.x)
         weight = source.tensor(weight_shape, float(np.prod(weight_shape[1:])) ** -0.5)
-        dy = source.tensor(reference.conv(x, weight, **geometry).shape)
+        dy = source.tensor(shapes.conv(self.x, weight_shape, **geometry))
         forward = {"x": x, "weight": weight, "bias": source.tensor([self.filters]), **geometry}
         if self.fusions.get("activation"):
             forward["residual"] = dy
