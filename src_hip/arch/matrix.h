@@ -1,5 +1,6 @@
 // The instructions that matrix kernels need beyond arch/device.h. Every family has `Sums`,
-// `load_or_zero`, `lds_load`, `lds_store`, `wave_barrier` and `scheduling_fence`.
+// `load_or_zero`, `lds_load`, `lds_store`, `low_halves`, `high_halves`, `wave_barrier`, `pin` and
+// `scheduling_fence`.
 #pragma once
 
 #include "arch/device.h"

@@ -13,6 +13,10 @@ struct Sums {
 
 inline void wave_barrier() { model::wave_barrier(); }
 inline void scheduling_fence() {}
+inline void pin(float) {}
+
+DLOPS_DEVICE u32 low_halves(u32 a, u32 b) { return (a & 0xffffu) | b << 16; }
+DLOPS_DEVICE u32 high_halves(u32 a, u32 b) { return a >> 16 | (b & 0xffff0000u); }
 
 // Its alignment is what the sanitizer checks.
 template <int kBytes>

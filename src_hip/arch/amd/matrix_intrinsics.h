@@ -21,6 +21,18 @@ DLOPS_DEVICE void wave_barrier() {
 // Keeps the compiler from moving instructions across it.
 DLOPS_DEVICE void scheduling_fence() { __builtin_amdgcn_sched_barrier(0); }
 
+// The value must have been computed by here. Without it, the compiler sinks RDNA's multiplies past
+// later branches, and their operands stay live.
+DLOPS_DEVICE void pin([[maybe_unused]] float value) {
+#if DLOPS_WAVE_SIZE == 32
+  asm volatile("" ::"v"(value));
+#endif
+}
+
+// One half of each word, with `a`'s in the low half.
+DLOPS_DEVICE u32 low_halves(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x05040100); }
+DLOPS_DEVICE u32 high_halves(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x07060302); }
+
 template <int kBytes>
 DLOPS_DEVICE Packet<kBytes> lds_load(const void* from) {
   if constexpr (kBytes == 2) {

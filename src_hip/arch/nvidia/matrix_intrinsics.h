@@ -15,8 +15,13 @@ struct Sums {
 // Orders the LDS accesses of one wave's lanes.
 DLOPS_DEVICE void wave_barrier() { __syncwarp(); }
 
-// Keeps AMD's compiler from moving instructions across it. ptxas takes no such hint.
+// Hints that AMD's compiler needs, and ptxas does not take.
 DLOPS_DEVICE void scheduling_fence() {}
+DLOPS_DEVICE void pin(float) {}
+
+// One half of each word, with `a`'s in the low half.
+DLOPS_DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
+DLOPS_DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
 
 // `base` is the same in every lane.
 template <int kBytes>

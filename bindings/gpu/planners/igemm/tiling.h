@@ -1,0 +1,27 @@
+// An implicit-GEMM instance's knobs, and what a launch of it costs.
+#pragma once
+
+#include "planning/schedule.h"
+
+namespace dlops::igemm {
+
+struct Tiling {
+  Tiling(const Instance& instance, DType dtype);
+
+  int m, n, k, waves_m, waves_n, stages, vector, resident_blocks, element_bytes;
+  bool matrix, async_copy, flat;
+
+  int waves() const { return waves_m * waves_n; }
+};
+
+// One launch, as the cost model sees it.
+struct Work {
+  double blocks, steps;  // steps of an average block
+  double aims_per_step;  // how often the loader works its addresses out afresh
+  double operand_fill;   // the share of the loads that are not past an edge
+  double memory_bytes;   // each tensor counted once
+};
+
+double estimate_seconds(const Device& device, const Tiling& tiling, const Work& work);
+
+}  // namespace dlops::igemm
