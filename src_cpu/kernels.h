@@ -61,7 +61,6 @@ struct Kernels {
   Multiplier multiply[3][kMaxVectors];   // by form, and by the count of v less one
 
   void (*add)(float* sums, const float* terms, i64 count);
-  void (*activate)(Activation, float* values, i64 count);
 
   // out = activation(z)
   void (*normalise)(Sheet, Affine, Activation, Matrix out);
@@ -70,7 +69,7 @@ struct Kernels {
   // out = z + other * other_scale
   void (*combine)(Sheet, Affine, Matrix other, const float* other_scale, Matrix out);
 
-  // Each overwrites its results. With d = x - centre, where a null centre is zero:
+  // Each overwrites its results. With d = x - centre:
   void (*sum)(Sheet, Matrix x, float* of_x);
   void (*sum_squares)(Sheet, Matrix x, const float* centre, float* of_d, float* of_d_d);
   void (*sum_products)(Sheet, Matrix x, const float* centre, Matrix y, float* of_y, float* of_y_d);

@@ -63,7 +63,7 @@ def test_concurrent_callers_get_their_own_results():
 
 def test_a_task_may_need_more_memory_than_a_pool_thread_holds():
     dlops.set_num_threads(3)
-    x = np.random.default_rng(0).standard_normal((1, 17_000, 256), np.float32)
+    x = np.random.default_rng(0).standard_normal((1, 34_000, 128), np.float32)
     assert dlops.explain(dlops.rms_norm, x).workspace_bytes > 8 << 20
     np.testing.assert_allclose(dlops.rms_norm(x), reference.rms_norm(x), rtol=1e-5)
 

@@ -144,7 +144,10 @@ class Forward {
     }
     accumulate(context, box, packed, sums.stride, memory);
     if (op_.activation != Activation::none) {
-      kernels_->activate(op_.activation, sums_.in(memory), product(whole));
+      const float zero = 0, one = 1;
+      const Matrix values{sums_.in(memory), 0};
+      kernels_->normalise({1, product(whole), false}, {values, {}, &zero, &one, &zero},
+                          op_.activation, values);
     }
     copy_block(*kernels_, sums, Block(context, op_.out).at(box.origin), box.shape);
   }

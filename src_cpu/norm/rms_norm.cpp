@@ -35,7 +35,7 @@ class Scaler {
     sweep_.for_each_tile(task, [&](const Box& tile) {
       const Sheet sheet = sweep_.by_pixel(tile);
       by_pixel.x = sweep_.load(context, x_, tile, values_.in(own));
-      kernels.sum_squares(sheet, by_pixel.x, nullptr, unused_.in(own), factors);
+      kernels.sum_squares(sheet, by_pixel.x, zeros, unused_.in(own), factors);
       for (i64 pixel = 0; pixel < coefficient_count(sheet); ++pixel) {
         factors[pixel] = 1 / std::sqrt(factors[pixel] / sweep_.channels() + eps_);
       }
@@ -88,12 +88,12 @@ Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
       const Matrix y = by_channel.x, h = sweep.dense(tile, gradients.in(own));
       const Matrix dy = sweep.load(context, op.dy, tile, h.data);
       kernels.gate(channels, by_channel, op.activation, dy, h);
-      add_gradient_sums(kernels, channels, y, nullptr, h, spare.in(own), sums);
       const float* const zeros = by_channel.centre;
+      add_gradient_sums(kernels, channels, y, zeros, h, spare.in(own), sums);
       kernels.normalise(channels, {h, {}, zeros, by_channel.scale, zeros}, Activation::none, h);
 
       float* const slopes = spare.in(own);
-      kernels.sum_products(pixels, y, nullptr, h, slopes + sweep.tile_pixels(), slopes);
+      kernels.sum_products(pixels, y, by_pixel.centre, h, slopes + sweep.tile_pixels(), slopes);
       for (i64 pixel = 0; pixel < coefficient_count(pixels); ++pixel) {
         slopes[pixel] *= -by_pixel.scale[pixel] / sweep.channels();
       }

@@ -5,7 +5,9 @@ namespace {
 
 constexpr i64 kTileElements = 8 << 10;
 constexpr i64 kMaxTileChannels = 512;
-constexpr i64 kMinPixelRun = 128;  // of a channels-first tile that must hold every channel
+// Enough to pay for the work on each channel, and to read channels-first memory in long runs.
+constexpr i64 kMinTilePixels = 64;
+constexpr i64 kMinTaskElements = 32 << 10;
 constexpr i64 kMaxTaskTiles = 32;
 constexpr i64 kEnoughTasks = 128;
 
@@ -28,17 +30,17 @@ Sweep::Sweep(const Kernels& kernels, const View& x, Unit unit)
     box[axis] = std::min(box[axis], shape[axis]);
   };
 
-  i64 elements = kTileElements;
   if (unit == Unit::pixel) {
     tile_[kC] = shape[kC];
-    if (!channels_inner_) elements = std::max(elements, shape[kC] * kMinPixelRun);
   } else if (channels_inner_) {
     tile_[kC] = std::min(shape[kC], kMaxTileChannels);
   }
+  const i64 elements = std::max(kTileElements, tile_[kC] * kMinTilePixels);
   for (const int axis : {kW, kH, kD, kC, kN}) grow(tile_, axis, elements);
 
   tasks_ = {shape, tile_};
-  const i64 task_elements = std::min(x.elements() / kEnoughTasks, kMaxTaskTiles * product(tile_));
+  const i64 task_elements = std::min(std::max(x.elements() / kEnoughTasks, kMinTaskElements),
+                                     kMaxTaskTiles * product(tile_));
   for (const int axis : kPixelAxes) grow(tasks_.tile, axis, task_elements);
 }
 

@@ -14,21 +14,24 @@ DLOPS_INLINE Floats polynomial(Floats x, float highest, Rest... rest) {
   return value;
 }
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2. Results past float32's normal range are 0 and infinity.
-DLOPS_INLINE Floats exponential(Floats x) {
+// e^-x + addend. With n an integer and |r| <= 1/2, e^-x = 2^n * 2^r, and a minimax polynomial gives
+// 2^r to 1e-7. Past float32's normal range, 2^n becomes 0 or infinity.
+DLOPS_INLINE Floats decay_plus(Floats x, float addend) {
   // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
-  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  x = at_most(splat(89.f), at_least(splat(-88.f), x));
-  const Floats shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
-  const Floats n = shifted - kRounder;
-  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  constexpr float kLog2E = 1.44269504f;
+  x = at_most(splat(88.f), at_least(splat(-89.f), x));
+  const Floats shifted = multiply_add(x, splat(-kLog2E), splat(kRounder));
+  const Floats r = multiply_add(x, splat(-kLog2E), kRounder - shifted);
   const Floats power = bits_as<Floats>(bits_as<Vector<u32>>(shifted) << 23);
-  return power * polynomial(r, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f);
+  return multiply_add(
+      power,
+      polynomial(r, 0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.f),
+      splat(addend));
 }
 
-DLOPS_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
-DLOPS_INLINE Floats gaussian(Floats x) { return exponential(-0.5f * x * x); }
+DLOPS_INLINE Floats sigmoid(Floats x) { return 1.f / decay_plus(x, 1.f); }
+DLOPS_INLINE Floats gaussian(Floats x) { return decay_plus(0.5f * x * x, 0.f); }
 
 // Abramowitz and Stegun 7.1.26, as on the GPU: absolute error below 1e-7.
 DLOPS_INLINE Floats normal_cdf(Floats x) {
@@ -56,7 +59,7 @@ struct Relu {
 };
 
 struct Silu {
-  static DLOPS_INLINE Floats value(Floats x) { return x / (1.f + exponential(-x)); }
+  static DLOPS_INLINE Floats value(Floats x) { return x / decay_plus(x, 1.f); }
   static DLOPS_INLINE Floats slope(Floats x) {
     const Floats gate = sigmoid(x);
     return gate * multiply_add(x, 1.f - gate, splat(1.f));

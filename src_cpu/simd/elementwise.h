@@ -7,13 +7,43 @@
 namespace dlops::cpu {
 namespace {
 
-// `formula` comes by value, so that no store can be thought to change what it captured.
+// Calls `body(column, lanes, count)` for runs of `count` vectors. An activation is one long chain
+// of dependent operations, so several must be under way at once.
+template <class Body>
+DLOPS_INLINE void for_each_run(i64 columns, const Body& body) {
+  constexpr int kRun = 4;
+  const i64 whole = columns / (kRun * kLanes) * (kRun * kLanes);
+  for (i64 column = 0; column < whole; column += kRun * kLanes) {
+    body(column, AllLanes{}, Constant<kRun>{});
+  }
+  for_each_vector(columns - whole, [&](i64 column, auto lanes) DLOPS_INLINE_LAMBDA {
+    body(whole + column, lanes, Constant<1>{});
+  });
+}
+
+// Everything comes by value, so that no store can be thought to change it.
 template <bool kByColumn, class Formula>
-void map_cells(Sheet sheet, Matrix out, const Formula formula) {
+void map_cells(Sheet sheet, const Affine affine, Matrix out, const Formula formula) {
   for (i64 row = 0; row < sheet.rows; ++row) {
-    for_each_vector(sheet.columns, [&](i64 column, auto lanes) DLOPS_INLINE_LAMBDA {
-      const auto cell = cell_at<kByColumn>(row, column, lanes);
-      cell.store(out, formula(cell));
+    for_each_run(sheet.columns, [&]<int kCount>(i64 column, auto lanes,
+                                                Constant<kCount>) DLOPS_INLINE_LAMBDA {
+      const auto cell = [&](int i) DLOPS_INLINE_LAMBDA {
+        return cell_at<kByColumn>(row, column + i * kLanes, lanes);
+      };
+      Floats z[kCount];
+      DLOPS_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const auto at = cell(i);
+        z[i] = multiply_add(at(affine.x) - at(affine.centre), at(affine.scale), at(affine.shift));
+      }
+      if (affine.residual.data != nullptr) {
+        DLOPS_UNROLL
+        for (int i = 0; i < kCount; ++i) z[i] += cell(i)(affine.residual);
+      }
+      DLOPS_UNROLL
+      for (int i = 0; i < kCount; ++i) z[i] = formula(cell(i), z[i]);
+      DLOPS_UNROLL
+      for (int i = 0; i < kCount; ++i) cell(i).store(out, z[i]);
     });
   }
 }
@@ -21,13 +51,8 @@ void map_cells(Sheet sheet, Matrix out, const Formula formula) {
 // out = formula(cell, z)
 template <class Formula>
 DLOPS_INLINE void map_affine(Sheet sheet, Affine affine, Matrix out, Formula formula) {
-  const auto of_cell = [=](auto cell) DLOPS_INLINE_LAMBDA {
-    Floats z =
-        multiply_add(cell(affine.x) - cell(affine.centre), cell(affine.scale), cell(affine.shift));
-    if (affine.residual.data != nullptr) z += cell(affine.residual);
-    return formula(cell, z);
-  };
-  sheet.by_column ? map_cells<true>(sheet, out, of_cell) : map_cells<false>(sheet, out, of_cell);
+  sheet.by_column ? map_cells<true>(sheet, affine, out, formula)
+                  : map_cells<false>(sheet, affine, out, formula);
 }
 
 void normalise(Sheet sheet, Affine affine, Activation kind, Matrix out) {
@@ -48,14 +73,6 @@ void gate(Sheet sheet, Affine affine, Activation kind, Matrix dy, Matrix out) {
 void combine(Sheet sheet, Affine affine, Matrix other, const float* other_scale, Matrix out) {
   map_affine(sheet, affine, out, [=](auto cell, Floats z) DLOPS_INLINE_LAMBDA {
     return multiply_add(cell(other), cell(other_scale), z);
-  });
-}
-
-void activate_in_place(Activation kind, float* values, i64 count) {
-  with_activation(kind, [=]<class Function>(Function) {
-    for_each_vector(count, [=](i64 at, auto lanes) DLOPS_INLINE_LAMBDA {
-      lanes.store(values + at, Function::value(lanes.load(values + at)));
-    });
   });
 }
 

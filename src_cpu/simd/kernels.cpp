@@ -22,7 +22,7 @@ constinit const Kernels DLOPS_ISA_TABLE = {
                  {multiplier<kVectorTimesScalar, 1>(), multiplier<kVectorTimesScalar, 2>(),
                   multiplier<kVectorTimesScalar, 3>(), multiplier<kVectorTimesScalar, 4>()}},
     .add = add,
-    .activate = activate_in_place,
+
     .normalise = normalise,
     .gate = gate,
     .combine = combine,

@@ -48,7 +48,13 @@ void sum_columns(Sheet sheet, float* plain, float* weighted, const Term term) {
     const i64 end = lesser(first + kRowsAtOnce, sheet.rows);
     for_each_vector(sheet.columns, [&](i64 column, auto lanes) DLOPS_INLINE_LAMBDA {
       Sums sums;
-      for (i64 row = first; row < end; ++row) term(cell_at<true>(row, column, lanes), sums);
+      if (end == first + kRowsAtOnce) {
+        DLOPS_UNROLL
+        for (int row = 0; row < kRowsAtOnce; ++row)
+          term(cell_at<true>(first + row, column, lanes), sums);
+      } else {
+        for (i64 row = first; row < end; ++row) term(cell_at<true>(row, column, lanes), sums);
+      }
       if (first > 0) sums.plain += lanes.load(plain + column);
       lanes.store(plain + column, sums.plain);
       if (kWeighted && first > 0) sums.weighted += lanes.load(weighted + column);
@@ -65,7 +71,7 @@ DLOPS_INLINE void sum_terms(Sheet sheet, float* plain, float* weighted, Term ter
 
 template <class Place>
 DLOPS_INLINE Floats deviation(Place cell, Matrix x, const float* centre) {
-  return centre != nullptr ? cell.lanes.keep(cell(x) - cell(centre)) : cell(x);
+  return cell.lanes.keep(cell(x) - cell(centre));
 }
 
 void sum(Sheet sheet, Matrix x, float* of_x) {

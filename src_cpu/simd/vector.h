@@ -36,6 +36,9 @@ template <class T, int kCount = kLanes>
 using Vector = typename VectorType<T, kCount>::Type;
 using Floats = Vector<float>;
 
+template <int>
+struct Constant {};
+
 template <class To, class From>
 DLOPS_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
