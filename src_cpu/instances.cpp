@@ -50,9 +50,9 @@ std::vector<Instance> cpu_instances() {
                          .dtypes = {DType::f32, DType::f16, DType::bf16},
                          .knobs = {{"lanes", kernels->lanes}}});
   }
+  // It keeps the portable instance's lanes, which size its tasks for the thread pool.
   Instance& reference = instances.emplace_back(instances.back());
   reference.name = reference.algorithm = "reference";
-  reference.knobs.clear();
   return instances;
 }
 
