@@ -1,0 +1,98 @@
+// Plans src_hip/conv/direct/depthwise.h.
+#include "gpu/planners/direct.h"
+
+namespace dlops::direct {
+namespace {
+
+// The threads along the channels: few idle ones, and long runs of whole memory sectors.
+i64 lanes_for(i64 vectors, i64 vector_bytes, const Instance& instance) {
+  constexpr i64 kSector = 32;
+  const i64 threads = instance.knob("threads");
+  i64 best = 1;
+  double best_score = 0;
+  for (i64 lanes = 1; lanes <= std::min<i64>(vectors, instance.knob("lanes")); ++lanes) {
+    const i64 run = lanes * vector_bytes;
+    const double busy = 1. * vectors * (threads / lanes) / (ceil_div(vectors, lanes) * threads);
+    const i64 waste = lanes == vectors ? 0 : run % kSector != 0 ? 2 * kSector : run % 64 ? 8 : 4;
+    const double score = busy * run / (run + waste);
+    if (score > best_score) std::tie(best, best_score) = std::pair(lanes, score);
+  }
+  return best;
+}
+
+struct Layout {
+  DirectTiling tiling;
+  DirectSlabs slabs{};
+  Work work;
+  i64 groups;  // the blocks of one strip and slab
+};
+
+// Short strips fill the device, but each repeats the rows at its ends and its block's set-up.
+Layout layout_of(const Conv& conv, const Builder& builder, i64 setup_steps) {
+  const Instance& instance = builder.instance();
+  if (conv.group_inputs() != 1 || conv.group_outputs() != 1) {
+    decline("it takes groups of one channel and one filter");
+  }
+  require_filter(conv, instance);
+  const i64 vector = instance.knob("vector"), columns = instance.knob("columns");
+  const i64 side = instance.knob("side"), spread = instance.knob("spread");
+  const i64 threads = instance.knob("threads"), vectors = ceil_div(conv.groups(), vector);
+  const i64 lanes = lanes_for(vectors, vector * size_of(conv.x.dtype), instance);
+  const i64 slabs = ceil_div(vectors, lanes);
+
+  Layout layout;
+  layout.slabs.count = Divisor::of(slabs);
+  layout.slabs.lanes = Divisor::of(lanes);
+  layout.slabs.outputs = lanes * vector;
+  // Tiles are counted within one strip.
+  layout.tiling = tiling_of(conv, instance, conv.out.shape[kH] + 1, columns);
+  layout.groups = ceil_div(i64{layout.tiling.count}, threads / lanes);
+
+  const i64 rows = conv.out.shape[kH] - layout.tiling.first_row;
+  const i64 extra_steps = ceil_div(side, conv.stride[1] * spread) - 1;
+  const double waves = 1. * slabs * layout.groups / resident_blocks(builder);
+  double least = 0;
+  for (i64 wanted = 1; wanted <= std::min<i64>(rows, 4096); wanted += 1 + wanted / 8) {
+    const i64 strip = round_up(ceil_div(rows, wanted), spread), strips = ceil_div(rows, strip);
+    const i64 steps = strip / spread + extra_steps + setup_steps;
+    const double cost = steps * std::max(1., waves * strips + 0.3);
+    if (wanted > 1 && cost >= least) continue;
+    least = cost;
+    layout.tiling.tile_rows = strip;
+    layout.work.grid = {slabs * layout.groups, strips};
+    layout.work.rounds = 0.4 * steps;
+  }
+
+  // Loads, conversions and stores take issue slots too.
+  const double products = 1. * conv.weight.pixels() * columns / spread;
+  const double slots = vector * (1.25 * products + 8. * columns);
+  const double steps = 1. * rows / spread + layout.work.grid.y * (extra_steps + setup_steps) / 2.;
+  const Device& device = builder.device();
+  layout.work.compute_seconds = 2 * slots * steps * threads * layout.work.grid.x /
+                                (device.vector_flops * device.compute_units);
+  return layout;
+}
+
+void plan(const Conv& conv, Builder& builder) {
+  const Layout layout = layout_of(conv, builder, 3);
+  const int vector = builder.instance().knob("vector");
+  DirectArgs args{};
+  args.tiling = layout.tiling;
+  args.slabs = layout.slabs;
+  launch(builder, conv, {vector, vector}, args, layout.work);
+}
+
+void plan_gradient(const Conv& conv, Builder& builder) {
+  const Layout layout = layout_of(conv, builder, 6);
+  const int vector = builder.instance().knob("vector");
+  DirectGradientArgs args{};
+  args.tiling = layout.tiling;
+  args.slabs = layout.slabs;
+  launch(builder, conv, {vector, vector}, args, layout.work, layout.groups * layout.work.grid.y);
+}
+
+const Planners<plan, ConvForward, ConvBackwardData> kConv("depthwise");
+const Planners<plan_gradient, ConvBackwardWeight> kGradient("depthwise");
+
+}  // namespace
+}  // namespace dlops::direct

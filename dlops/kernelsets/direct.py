@@ -1,0 +1,235 @@
+"""Direct convolutions: depthwise, small groups, few input channels and few filters."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .declare import HALF_DTYPES, Config, Entry, KernelSet
+from .reduce_partials import REDUCE_PARTIALS
+from .targets import NVIDIA, RDNA2, Family
+
+WAVES = 4  # of a matrix kernel's block
+MATRIX_FAMILIES = NVIDIA
+
+
+def _ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def _wide_tile_bytes(rows: int, columns: int, channels: int = 64) -> int:
+    return rows * columns * 16 * (channels // 8 | 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Direct(Config):
+    """A filter of `depth` x `side` x `side`, at one stride in height and width."""
+
+    kernel: ClassVar[str]
+    packs_weights: ClassVar[bool] = True
+
+    side: int = 3
+    depth: int = 1  # 0 takes any
+    stride: int = 1
+    spread: int = 1  # 2 is backward-data of a stride of 2; 0 takes both
+    gradient: bool = False  # backward-weight
+    blocks: int = 4  # resident on an NVIDIA SM, which caps the registers
+
+    @abstractmethod
+    def lds_bytes(self) -> int: ...
+
+    @abstractmethod
+    def tile(self) -> str:
+        """The part of the label that tells apart instances for one filter."""
+
+    def block_threads(self, family: Family) -> int:
+        return WAVES * family.wave_size
+
+    def ops(self) -> tuple[str, ...]:
+        if self.gradient:
+            return ("conv_backward_weight",)
+        if self.stride > 1:
+            return ("conv",)
+        return ("conv_backward_data",) if self.spread > 1 else ("conv", "conv_backward_data")
+
+    def label(self) -> str:
+        direction = "_wgrad" if self.gradient else "_dgrad" if self.spread > 1 else ""
+        taps = f"{f'{self.depth}x' if self.depth > 1 else ''}{self.side}x{self.side}"
+        return f"{self.algorithm}{direction}_{taps}_s{max(self.stride, self.spread)}_{self.tile()}"
+
+    def resident(self, family: Family) -> int:
+        # AMD's blocks stage through registers, so they get all that a wave can address.
+        wanted = self.blocks if family.vendor == "nvidia" else 512 // self.block_threads(family)
+        return max(1, min(wanted, family.lds_per_unit // (self.lds_bytes() + 1024)))
+
+    def knobs(self, family: Family, dtype: str) -> dict[str, int]:
+        derived = {"resident": self.resident(family), "threads": self.block_threads(family)}
+        return super().knobs(family, dtype) | derived
+
+    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
+        block = (self.block_threads(family), self.lds_bytes(), self.resident(family))
+        if self.gradient:
+            return Entry("gradient", f"{self.kernel}Gradient", *block), REDUCE_PARTIALS
+        conv = Entry("conv", self.kernel, *block)
+        pack = Entry("pack", f"{self.kernel}Pack", self.block_threads(family))
+        return (conv, pack) if self.packs_weights else (conv,)
+
+    def objection(self, family: Family, dtype: str) -> str | None:
+        if min(self.side, self.stride, self.blocks) < 1 or not 0 <= self.spread <= 2:
+            return "side, stride and blocks must be positive, and spread 0, 1 or 2"
+        if self.spread != 1 and (self.stride > 1 or self.gradient):
+            return "only an instance with a stride of 1 that is no gradient can spread its input"
+        if self.packs_weights and (family is RDNA2 or dtype == "float32"):
+            return "it needs matrix instructions for a 16-bit type"
+        return None
+
+    def _inputs_under(self, outputs: int, taps: int = 0) -> int:
+        return ((outputs - 1) * self.stride + (taps or self.side) - 1) // max(self.spread, 1) + 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(Direct):
+    """A thread takes `vector` channels of `columns` output columns."""
+
+    algorithm = "depthwise"
+    header = "conv/direct/depthwise.h"
+    kernel = "Depthwise"
+    packs_weights = False
+    LANES: ClassVar[int] = 64  # at most, along the channels
+
+    vector: int = 2
+    columns: int = 4
+
+    def tile(self) -> str:
+        return f"{self.columns}x{self.vector}_b{self.blocks}"
+
+    def block_threads(self, family: Family) -> int:
+        return 128
+
+    def knobs(self, family: Family, dtype: str) -> dict[str, int]:
+        derived = {"lanes": self.LANES, "taps_at_once": self._taps_at_once()}
+        return super().knobs(family, dtype) | derived
+
+    def lds_bytes(self) -> int:
+        if self.gradient:
+            return 4 * 128 * (self.vector * self._taps_at_once() | 1)
+        return 4 * self.LANES * (self.vector * self.depth * self.side**2 | 1)
+
+    def _taps_at_once(self) -> int:
+        return self.side**2 if self.side <= 5 else self.side
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouped(Direct):
+    """A block takes `rows` x 16 outputs of up to 64 channels."""
+
+    algorithm = "grouped"
+    header = "conv/direct/grouped.h"
+    kernel = "Grouped"
+
+    depth: int = 0
+    rows: int = 8
+
+    def tile(self) -> str:
+        return f"{self.rows}x16_b{self.blocks}"
+
+    def lds_bytes(self) -> int:
+        x = _wide_tile_bytes(self._inputs_under(self.rows), self._inputs_under(16))
+        return x + self.gradient * _wide_tile_bytes(self.rows, 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewInputs(Direct):
+    """A wave takes `rows` x 16 outputs."""
+
+    algorithm = "few_inputs"
+    header = "conv/direct/few_inputs.h"
+    kernel = "FewInputs"
+
+    rows: int = 4
+
+    def tile(self) -> str:
+        return f"{self.rows}x16_b{self.blocks}"
+
+    def lds_bytes(self) -> int:
+        cells = _ceil_div(self._inputs_under(16, 4 * _ceil_div(self.side, 4)), 2 - self.stride % 2)
+        row = 16 * self.depth * cells
+        if self.gradient:
+            return self._inputs_under(self.rows) * row + _wide_tile_bytes(self.rows, 16)
+        return (1 + self.side % 2) * self._inputs_under(WAVES * self.rows) * row
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewOutputs(Direct):
+    """A wave takes `rows` output rows over 16 input columns, `channels` channels at a time."""
+
+    algorithm = "few_outputs"
+    header = "conv/direct/few_outputs.h"
+    kernel = "FewOutputs"
+
+    depth: int = 0
+    rows: int = 8
+    rows_at_once: int = 4  # in the epilogue
+    waves_across: int = 2
+    channels: int = 32
+
+    def tile(self) -> str:
+        return f"{self._block_rows()}x{16 * self.waves_across}x{self.channels}"
+
+    def lds_bytes(self) -> int:
+        rows, columns = self._inputs_under(self._block_rows()), 16 * self.waves_across
+        taps = 16 * 16 * WAVES * self.rows_at_once * (self.side | 1)
+        return max(_wide_tile_bytes(rows, columns, self.channels), taps)
+
+    def _block_rows(self) -> int:
+        return WAVES // self.waves_across * self.rows
+
+
+DEPTHWISE = (
+    Depthwise(vector=4, blocks=3),
+    Depthwise(blocks=6),
+    Depthwise(columns=7, blocks=3),
+    Depthwise(side=7, blocks=2),
+    Depthwise(depth=3, blocks=3),
+    Depthwise(depth=3, columns=7, blocks=2),
+    Depthwise(stride=2),
+    Depthwise(spread=2),
+    Depthwise(gradient=True, vector=4, blocks=2),
+    Depthwise(gradient=True, blocks=5),
+    Depthwise(gradient=True, side=7, blocks=2),
+    Depthwise(gradient=True, depth=3, blocks=3),
+    Depthwise(gradient=True, stride=2),
+)
+GROUPED = (
+    Grouped(spread=0, blocks=3),
+    Grouped(spread=0, rows=7, blocks=3),
+    Grouped(spread=0, rows=4, blocks=5),
+    Grouped(spread=0, rows=14, blocks=2),
+    Grouped(stride=2, rows=4),
+    Grouped(gradient=True, blocks=3),
+    Grouped(gradient=True, rows=7),
+    Grouped(gradient=True, stride=2, rows=4, blocks=3),
+)
+FEW_INPUTS = (
+    FewInputs(),
+    FewInputs(rows=2, blocks=6),
+    FewInputs(depth=3),
+    FewInputs(side=7, stride=2, blocks=3),
+    FewInputs(gradient=True, rows=8),
+    FewInputs(gradient=True, rows=16, blocks=3),
+    FewInputs(gradient=True, depth=3, rows=8, blocks=3),
+    FewInputs(gradient=True, side=7, stride=2, rows=8, blocks=2),
+)
+FEW_OUTPUTS = (
+    FewOutputs(),
+    FewOutputs(rows=4, channels=64),
+    FewOutputs(rows=4, blocks=6),
+    FewOutputs(side=7, spread=2, channels=64, blocks=2),
+    FewOutputs(side=7, spread=2, rows=4, waves_across=1, channels=64, blocks=3),
+)
+
+KERNEL_SETS = (
+    KernelSet("depthwise", DEPTHWISE, NVIDIA, HALF_DTYPES),
+    KernelSet("grouped", GROUPED, MATRIX_FAMILIES, HALF_DTYPES),
+    KernelSet("few_inputs", FEW_INPUTS, MATRIX_FAMILIES, HALF_DTYPES),
+    KernelSet("few_outputs", FEW_OUTPUTS, MATRIX_FAMILIES, HALF_DTYPES),
+)

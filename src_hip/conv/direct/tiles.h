@@ -1,0 +1,210 @@
+// What the matrix kernels share: an image tile in LDS, the loop over its rows, the packing of
+// weights, and the epilogue for many channels.
+#pragma once
+
+#include "activation.h"
+#include "arch/fragment.h"
+#include "conv/direct/args.h"
+
+namespace dlops {
+
+using fragment::Lines;
+using fragment::Operand;
+using fragment::Products;
+using fragment::Side;
+
+inline constexpr int kDirectThreads = DirectSlabs::kWaves * kWaveSize;
+
+// The inputs under `outputs` neighbouring outputs.
+DLOPS_SHARED_CODE constexpr int inputs_under(int outputs, int taps, int stride, int spread = 1) {
+  return ((outputs - 1) * stride + taps - 1) / spread + 1;
+}
+
+// A window of one frame, with `kChannels` 16-bit channels in each pixel.
+template <int kRows, int kColumns, int kChannels>
+struct WideTile {
+  // An odd count of 16-byte chunks puts neighbouring pixels in different banks.
+  static constexpr int kChunks = kChannels / 8, kPitch = (kChunks | 1) * 16;
+  alignas(16) char bytes[kRows * kColumns * kPitch];
+
+  // Starts the copies. What lies outside the image, or past `channels`, becomes zeros.
+  DLOPS_DEVICE void stage(const DirectImage& image, Corner corner, i32 first_channel, i32 channels,
+                          u32 spread = 0) {
+    constexpr int kPixels = kRows * kColumns, kPixelsAtOnce = kDirectThreads / kChunks;
+    static_assert(kDirectThreads % kChunks == 0);
+    const u32 chunk = thread_index() % kChunks;
+    const Corner origin{corner.sample, corner.frame, corner.row >> spread, corner.column >> spread};
+    const char* base = image.at(origin, first_channel);
+    const bool has_channels = i32(8 * chunk) < min_of(channels, image.channels - first_channel);
+    DLOPS_UNROLL
+    for (int first = 0; first < kPixels; first += kPixelsAtOnce) {
+      const u32 pixel = first + thread_index() / kChunks;
+      const i32 row = corner.row + pixel / kColumns, column = corner.column + pixel % kColumns;
+      const bool inside = has_channels & !((row | column) & spread) & image.has_row(row >> spread) &
+                          image.has_column(column >> spread);
+      const u32 offset = u32((row >> spread) - origin.row) * image.row_stride +
+                         u32((column >> spread) - origin.column) * image.column_stride + 16 * chunk;
+      if (first + kPixelsAtOnce <= kPixels || pixel < kPixels) {
+        fragment::stage(bytes + pixel * kPitch + 16 * chunk, base, inside ? offset : kNowhere);
+      }
+    }
+  }
+
+  // 16 channels of 16 pixels that lie `stride` apart.
+  template <Side kSide, Lines kLines>
+  DLOPS_DEVICE Operand operand(u32 row, u32 column, u32 channel, int stride = 1) const {
+    return fragment::load<kSide, kLines>([&](u32 pixel, u32 half) {
+      return bytes + (pixel * stride * kPitch + 16 * half) +
+             ((row * kColumns + column) * kPitch + 2 * channel);
+    });
+  }
+};
+
+DLOPS_DEVICE void await_tiles() {
+  fragment::await_staged();
+  block_barrier();
+}
+
+// Loads each input row once, by `load(row)`, and calls `use(input, output row, tap)` for every
+// output row that it reaches.
+template <int kRows, int kTaps, int kStride, int kSpread = 1, class Load, class Use>
+DLOPS_DEVICE void each_row_and_tap(const Load& load, const Use& use) {
+  DLOPS_UNROLL
+  for (int row = 0; row < inputs_under(kRows, kTaps, kStride, kSpread); ++row) {
+    const Operand input = load(row);
+    DLOPS_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int start = row * kSpread - tap;
+      if (start >= 0 && start % kStride == 0 && start / kStride < kRows) {
+        use(input, start / kStride, tap);
+      }
+    }
+  }
+}
+
+// One wave writes one operand, in the order that its lanes will load it in. The kernel's
+// `weight_at(args, operand, part, slot, term)` finds each element, or gives null for a zero.
+template <class Kernel>
+struct PackWeights {
+  using Args = DirectArgs;
+  using Shared = NoSharedMemory;
+
+  DLOPS_DEVICE static void run(const Args& args, Shared&) {
+    const u32 operand = block_x() * DirectSlabs::kWaves + wave_index();
+    if (operand >= args.packed_operands) return;
+    static_cast<Operand*>(args.packed)[operand * u64{kWaveSize} + lane_index()] =
+        fragment::gather_columns([&](u32 part, u32 slot, u32 term) -> u16 {
+          const char* at = Kernel::weight_at(args, operand, part, slot, term);
+          return at ? *reinterpret_cast<const u16*>(at) : 0;
+        });
+  }
+};
+
+template <int kCount>
+DLOPS_DEVICE void load_packed(const DirectArgs& args, u32 batch, Operand (&operands)[kCount]) {
+  const Operand* first = static_cast<const Operand*>(args.packed) + batch * u64{kCount * kWaveSize};
+  DLOPS_UNROLL
+  for (int at = 0; at < kCount; ++at) operands[at] = first[at * kWaveSize + lane_index()];
+}
+
+// One wave's outputs: `kRows` rows of 16 pixels, by `kWide` fragments of channels. The weights are
+// packed so that a lane holds neighbouring channels, and can store them without a pass through LDS.
+template <class T, int kRows, int kWide>
+struct WideOutputs {
+  static constexpr int kRun = fragment::kRun, kLaneChannels = kWide * kRun;
+  static constexpr int kVector = min_of(kLaneChannels, 8);
+
+  Products sums[kRows][kWide] = {};
+
+  DLOPS_DEVICE static u32 channel_of(u32 which, u32 part, u32 slot) {
+    return part * kLaneChannels + which * kRun + slot;
+  }
+
+  DLOPS_DEVICE void store(const DirectArgs& args, Corner corner, i32 first_channel, i32 end) {
+    const i32 channel = first_channel + channel_of(0, fragment::part(), 0);
+    const auto each_vector = [&](const DirectImage& image, const auto& visit) {
+      char* first = image.at(corner, channel);
+      DLOPS_UNROLL
+      for (int at = 0; at < kRows * fragment::kRowsPerLane; ++at) {
+        const int row = at / fragment::kRowsPerLane, which = at % fragment::kRowsPerLane;
+        const i32 column = fragment::row(which);
+        const bool inside =
+            (corner.row + row < args.out.rows) & (corner.column + column < args.out.columns);
+        T* pixel = reinterpret_cast<T*>(first + i64{column} * image.column_stride +
+                                        i64{row} * image.row_stride);
+        DLOPS_UNROLL
+        for (int from = 0; from < kLaneChannels; from += kVector) {
+          const auto sum = [&](int index) -> float& {
+            return sums[row][(from + index) / kRun][which * kRun + (from + index) % kRun];
+          };
+          visit(pixel + from, inside & (channel + from < end), sum);
+        }
+      }
+    };
+    if (args.bias.data != nullptr) add_bias(args.bias, channel, end);
+    if (args.residual.data != nullptr) {
+      each_vector(args.residual, [&](const T* from, bool inside, const auto& sum) {
+        const auto residual = inside ? load_vector<kVector>(from) : Vector<T, kVector>{};
+        DLOPS_UNROLL
+        for (int index = 0; index < kVector; ++index) sum(index) += residual[index];
+      });
+    }
+    if (args.activation != Activation::none) activate_sums(args.activation);
+    each_vector(args.out, [&](T* to, bool inside, const auto& sum) {
+      float values[kVector];
+      DLOPS_UNROLL
+      for (int index = 0; index < kVector; ++index) values[index] = sum(index);
+      if (inside) store_vector(to, Vector<T, kVector>::rounded(values));
+    });
+  }
+
+ private:
+  static constexpr int kAll = kRows * kWide * fragment::kSums;
+
+  DLOPS_DEVICE float& flat(int at) {
+    const int products = at / fragment::kSums;
+    return sums[products / kWide][products % kWide][at % fragment::kSums];
+  }
+
+  template <class Element>
+  DLOPS_DEVICE void add_bias_of(const ChannelVector& bias, i32 channel, i32 end) {
+    DLOPS_UNROLL
+    for (int index = 0; index < kLaneChannels; ++index) {
+      const i64 source = min_of(channel + index, end - 1) * bias.stride;
+      const float value = to_float(static_cast<const Element*>(bias.data)[source]);
+      DLOPS_UNROLL
+      for (int at = 0; at < kRows * fragment::kRowsPerLane; ++at) {
+        sums[at % kRows][index / kRun][at / kRows * kRun + index % kRun] += value;
+      }
+    }
+  }
+
+  DLOPS_DEVICE void add_bias(const ChannelVector& bias, i32 channel, i32 end) {
+    if (bias.dtype == DType::f32) return add_bias_of<f32>(bias, channel, end);
+    add_bias_of<T>(bias, channel, end);
+  }
+
+  // The sums rotate through one short copy of the longer activations, which keeps the code small.
+  DLOPS_DEVICE void activate_sums(Activation kind) {
+    if (kind == Activation::relu) {
+      DLOPS_UNROLL
+      for (int at = 0; at < kAll; ++at) flat(at) = activate<Activation::relu>(flat(at));
+      return;
+    }
+    constexpr int kAtOnce = 8;
+    static_assert(kAll % kAtOnce == 0);
+    DLOPS_NO_UNROLL
+    for (int round = 0; round < kAll / kAtOnce; ++round) {
+      float values[kAtOnce];
+      DLOPS_UNROLL
+      for (int at = 0; at < kAtOnce; ++at) values[at] = flat(at);
+      activate_all(kind, values);
+      DLOPS_UNROLL
+      for (int at = 0; at < kAll; ++at) {
+        flat(at) = at < kAll - kAtOnce ? flat(at + kAtOnce) : values[at % kAtOnce];
+      }
+    }
+  }
+};
+
+}  // namespace dlops
