@@ -1,5 +1,6 @@
 """The one door between the public ops and `dlops._core`."""
 
+import sys
 from typing import Any, NamedTuple
 
 from dlops._core import run
@@ -24,6 +25,11 @@ def call(op: Op, inputs: tuple[Array, ...], options: Options, out: Any, stream: 
         if stream is RECORD:
             return Call(op, inputs, options, out)
         stream = stream_handle(stream)
+    elif "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        from dlops.torch.frontend import call_in_graph  # TorchDynamo cannot look inside `run`
+
+        if isinstance(inputs[0], sys.modules["torch"].Tensor):
+            return call_in_graph(op.name, inputs, options, out)
     return run(op, inputs, options, out, stream, True)
 
 

@@ -5,6 +5,9 @@
 
 import ctypes
 import functools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import host_model
@@ -84,3 +87,19 @@ def gpu(request):
 @pytest.fixture(params=_MODELS)
 def model(request):
     return open_device(request.param)
+
+
+@pytest.fixture
+def run_python():
+    """Runs source text in a new interpreter that sees this dlops and tests/. It must succeed."""
+
+    def run(source, **environment):
+        folders = [Path(dlops.__file__).parents[1], Path(__file__).parent, *sys.path]
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
+            **environment,
+        }
+        subprocess.run([sys.executable, "-c", source], env=environment, check=True, timeout=300)
+
+    return run

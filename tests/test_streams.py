@@ -3,9 +3,6 @@
 A slow kernel holds one stream back, so work that is not ordered with it sees the wrong data.
 """
 
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import frameworks  # noqa: F401 (keeps JAX from taking the whole GPU)
@@ -24,7 +21,6 @@ if not REAL_VENDORS:
 torch = pytest.importorskip("torch")
 
 DEVICE = f"{RUNTIMES[REAL_VENDORS[0]]}:0"
-ROOT = Path(dlops.__file__).parent.parent
 SLOW_CYCLES = 40_000_000  # about 20 ms
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 16, 12, 12)).astype(np.float16)
@@ -254,8 +250,8 @@ assert (y.cpu() == 576).all()
 """
 
 
-def test_the_first_call_of_a_process_can_be_captured():
-    subprocess.run([sys.executable, "-c", FIRST_CALL_DURING_CAPTURE], check=True, cwd=ROOT)
+def test_the_first_call_of_a_process_can_be_captured(run_python):
+    run_python(FIRST_CALL_DURING_CAPTURE)
 
 
 @pytest.mark.parametrize("command_buffers", ["", "FUSION,CUSTOM_CALL"])

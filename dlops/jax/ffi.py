@@ -9,7 +9,9 @@ import numpy as np
 
 from dlops import _core
 from dlops.errors import Error, UnsupportedError
+from dlops.jax.sharding import vary_like
 from dlops.ops.table import Op, Settings
+from dlops.options import Fields
 from dlops.prepare import fields_of, infer_results
 from dlops.views import CPU, CUDA, DTYPE_CODES, ROCM, Device, View, numpy_dtype
 
@@ -48,11 +50,17 @@ def outline(op: Op, slot: int, array: Any, device: Device) -> View:
         raise
 
 
-def custom_call(op: Op, settings: Settings, device: Device, inputs: Sequence[Any]) -> list[Any]:
-    """Checks and plans the call while it is traced, so that bad input raises a `dlops.Error`."""
+def check(
+    op: Op, device: Device, settings: Settings, inputs: Sequence[Any]
+) -> tuple[Fields, list[View | None], list[View]]:
+    """Raises a `dlops.Error` for bad input. Returns the fields, inputs and results."""
     views = [None if x is None else outline(op, slot, x, device) for slot, x in enumerate(inputs)]
     fields = fields_of(op, op.pack(settings), views)
-    results = [view.packed() for view in infer_results(op, fields, views)]
+    return fields, views, [view.packed() for view in infer_results(op, fields, views)]
+
+
+def custom_call(op: Op, device: Device, settings: Settings, inputs: Sequence[Any]) -> list[Any]:
+    fields, views, results = check(op, device, settings, inputs)
     slots = (*views, *results, *[None] * (len(op.results) - len(results)))
     scratch_bytes = json.loads(_core.describe(op.kind, fields, slots))["workspace_bytes"]
     types = [jax.ShapeDtypeStruct(view.shape, numpy_dtype(view.dtype)) for view in results]
@@ -63,7 +71,7 @@ def custom_call(op: Op, settings: Settings, device: Device, inputs: Sequence[Any
         present="".join("0" if view is None else "1" for view in slots),
         **{name: _attribute(value) for name, value in fields.items() if value != ()},
     )
-    return outputs
+    return vary_like(outputs, inputs)
 
 
 def _attribute(value: Any) -> Any:

@@ -8,9 +8,17 @@ import jax
 import numpy as np
 
 from dlops.errors import InvalidTypeError, InvalidValueError
-from dlops.jax import ffi
+from dlops.jax import autodiff, ffi, sharding, vectorize
 from dlops.ops.table import Op, Options
 from dlops.views import Device
+
+# Each teaches one transformation to the call inside it. The innermost comes first.
+_LAYERS = (
+    sharding.over_automatic_axes,
+    vectorize.vectorize,
+    autodiff.differentiate,
+    sharding.over_explicit_axes,
+)
 
 
 def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: int | None) -> Any:
@@ -24,8 +32,13 @@ def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: in
 
 @functools.lru_cache(maxsize=1024)
 def _jitted(op: Op, settings: tuple[tuple[str, Any], ...], device: Device) -> Callable[..., Any]:
+    run = functools.partial(ffi.custom_call, op, device)
+    for layer in _LAYERS:
+        run = functools.partial(layer, op, run)
+
     def function(*inputs: Any) -> list[Any]:
-        return ffi.custom_call(op, dict(settings), device, inputs)
+        ffi.check(op, device, dict(settings), inputs)  # the layers take the shapes on trust
+        return run(dict(settings), inputs)
 
     function.__name__ = f"dlops_{op.name}"
     return jax.jit(function)

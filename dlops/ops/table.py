@@ -174,3 +174,5 @@ GROUP_NORM_STATS3D = replace(GROUP_NORM_STATS, name="group_norm_stats3d", rank=3
 GROUP_NORM_SILU_PAD3D = replace(
     GROUP_NORM, name="group_norm_silu_pad3d", rank=3, channels_last=True
 )
+
+OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}

@@ -1,0 +1,65 @@
+"""Each op's gradient, written once for torch and JAX, from dlops' backward ops and a little glue.
+
+Only an op's first result is differentiable. Statistics, as results or as arguments, are constants.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+from dlops.dispatch import Array
+from dlops.errors import UnsupportedError
+from dlops.gradients import conv, norm
+from dlops.gradients.glue import Glue, Gradients, Saved, Step
+from dlops.ops.table import Op, Settings
+
+__all__ = ["Glue", "backward", "is_constant", "saved_for_backward"]
+
+_RULES: dict[str, Callable[[Step], Gradients]] = {
+    "conv": conv.conv,
+    "conv_transpose": conv.conv_transpose,
+    "conv_backward_data": conv.conv_backward_data,
+    "conv_backward_weight": conv.conv_backward_weight,
+    "group_norm": norm.group_norm,
+    "rms_norm": norm.rms_norm,
+    "batch_norm": norm.batch_norm,
+    "batch_norm_training": norm.batch_norm_training,
+    "copy": lambda step: {"x": step.dy},
+}
+
+
+def is_constant(op: Op) -> bool:
+    return op.kind in ("group_norm_stats", "merge_stats")
+
+
+def saved_for_backward(
+    op: Op, settings: Settings, inputs: Sequence[Array], results: Sequence[Array]
+) -> Saved:
+    """The tensors that the op's rule reads. Holding others would waste memory, and would forbid
+    writing to them in place."""
+    if op.kind not in _RULES:
+        return {}
+    saved = dict(zip(op.inputs, inputs, strict=True))
+    activation = settings.get("activation")
+    unused = {"running_mean", "running_var"}
+    if op.kind == "conv" and activation == "relu":
+        saved["out"] = results[0]
+        unused |= {"bias", "residual"}
+    elif op.kind.startswith("conv") and activation is None:
+        unused |= {"bias", "residual"}
+    elif activation is None:
+        unused.add("residual")
+    if op.kind == "batch_norm_training":
+        saved["mean"], saved["rstd"] = results[1:]
+    return {name: x for name, x in saved.items() if x is not None and name not in unused}
+
+
+def backward(
+    op: Op, settings: Settings, saved: Saved, dy: Array, wanted: Collection[str], glue: Glue
+) -> list[Array | None]:
+    """A gradient or None for each input. One may be float32 where its input is not.
+
+    `wanted` names the inputs that were given and need a gradient.
+    """
+    if op.kind not in _RULES:
+        raise UnsupportedError(f"{op.name} has no gradient: dlops differentiates a norm only once")
+    gradients = _RULES[op.kind](Step(settings, saved, dy, wanted, glue))
+    return [gradients.get(name) if name in wanted else None for name in op.inputs]

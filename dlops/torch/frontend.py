@@ -1,0 +1,149 @@
+"""Calls that need more of torch than its memory: autocast, autograd, tracing and subclasses."""
+
+import functools
+from typing import Any
+
+import torch
+
+from dlops import _core
+from dlops.errors import InvalidTypeError, InvalidValueError
+from dlops.frameworks.torch import PLAIN_TYPES, is_tracing
+from dlops.ops.table import OPS, Op, Options, Settings
+from dlops.torch import autograd, library
+
+_AUTOCAST_OPS = ("conv", "conv_transpose")
+
+
+def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: int | None) -> Any:
+    outs = out if isinstance(out, tuple) else (out,)
+    written = (*outs, *(inputs[op.inputs.index(name)] for name in op.mutates))
+    _check_writable(op, written)
+    if out is None and torch._C._is_any_autocast_enabled():
+        inputs = _autocast(op, inputs)
+    inputs = tuple(x.resolve_neg() if _is_negated(x) else x for x in inputs)
+    differentiable = autograd.is_needed(op, inputs)
+    traced = is_tracing() or any(map(_needs_dispatcher, (*inputs, *outs)))
+    if not (differentiable or traced):
+        with torch.no_grad():  # statistics are constants, whatever they are taken of
+            return _core.run(op, inputs, options, out, stream, False)
+
+    reason = "an argument needs a gradient" if differentiable else "torch is tracing the call"
+    _check_for_torch(op, inputs, stream, reason)
+    if differentiable and out is not None:
+        raise InvalidValueError(f"{op.name}: {reason}; drop out=, or call it in torch.no_grad()")
+    settings = _settle(op, options, inputs)
+    forward = library.invoke if traced else _run
+    # The tracer of torch.jit records an op, but cannot export a Function around it.
+    if differentiable and not torch._C._is_tracing():
+        return autograd.apply(forward, op, settings, inputs)
+    results = forward(op, settings, inputs)
+    return results if out is None else _deliver(op, results, out)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def call_in_graph(name: str, inputs: tuple[Any, ...], options: Options, out: Any) -> Any:
+    """What TorchDynamo records. The compiler behind it traces on, down to `torch.ops.dlops`."""
+    return call(OPS[name], inputs, options, out, None)
+
+
+def _run(op: Op, settings: Settings, inputs: tuple[Any, ...]) -> Any:
+    return _core.run(op, inputs, op.pack(settings), None, None, False)
+
+
+def _is_negated(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_neg()
+
+
+def _needs_dispatcher(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (
+        type(x) not in PLAIN_TYPES
+        or x.is_meta
+        or torch._C._functorch.is_functorch_wrapped_tensor(x)
+    )
+
+
+def _check_writable(op: Op, written: tuple[Any, ...]) -> None:
+    for x in written:
+        if _is_negated(x):
+            raise InvalidValueError(f"{op.name}: cannot write a view with the negative bit set")
+        if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
+            raise InvalidValueError(
+                f"{op.name}: cannot write a tensor that needs a gradient; "
+                "detach it, or call the op in torch.no_grad()"
+            )
+
+
+def _check_for_torch(op: Op, inputs: tuple[Any, ...], stream: int | None, reason: str) -> None:
+    if stream is not None:
+        raise InvalidValueError(f"{op.name}: {reason}; use torch.cuda.stream(), not stream=")
+    for slot, x in enumerate(inputs):
+        if not isinstance(x, torch.Tensor) and (x is not None or slot == 0):
+            raise InvalidTypeError(
+                f"{op.name}: {reason}, and {op.slot_name(slot)} is of type {type(x).__name__}; "
+                "pass only torch tensors, or detach them"
+            )
+
+
+def _autocast(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Convolutions take autocast's type. A norm keeps that of `x`: it sums in float32 anyway."""
+    first = inputs[0]
+    if not isinstance(first, torch.Tensor) or first.is_meta:
+        return inputs
+    if not torch.is_autocast_enabled(first.device.type):
+        return inputs
+    if op.kind in _AUTOCAST_OPS:
+        dtype, names = torch.get_autocast_dtype(first.device.type), op.inputs
+    else:
+        dtype, names = first.dtype, ("residual", "history")
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return tuple(
+        x.to(dtype) if name in names and isinstance(x, torch.Tensor) and x.dtype in eligible else x
+        for name, x in zip(op.input_names(len(inputs)), inputs, strict=True)
+    )
+
+
+def _settle(op: Op, options: Options, inputs: tuple[Any, ...]) -> Settings:
+    """`Op.settle`, except that a shape may stay symbolic."""
+    ndims = tuple(None if x is None else x.ndim for x in inputs)
+    try:
+        return _settle_plain(op, options, ndims, repr(options))
+    except TypeError:  # a list, a symbolic size or a wrong type
+        pass
+    given, name = dict(zip(op.options, options, strict=True)), library.shape_option(op)
+    shape = given[name] if name else None
+    if isinstance(shape, tuple | list) and any(isinstance(size, torch.SymInt) for size in shape):
+        stand_in = _concrete(op.pack({**given, str(name): (1,) * len(shape)}))
+        return {**op.settle(stand_in, ndims), str(name): tuple(shape)}
+    return op.settle(_concrete(options), ndims)
+
+
+@functools.lru_cache(maxsize=1024)
+def _settle_plain(op: Op, options: Options, ndims: tuple[int | None, ...], _text: str) -> Settings:
+    """`_text` tells apart the options that compare equal, such as 1 and 1.0."""
+    return op.settle(options, ndims)
+
+
+def _concrete(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_concrete, value))
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
+def _deliver(op: Op, results: Any, out: Any) -> Any:
+    """A traced op is functional, so `out` gets a copy, which the compiler may remove."""
+    if not isinstance(results, tuple):
+        return _copy(op, results, out)
+    if not isinstance(out, tuple) or len(out) != len(results):
+        raise InvalidTypeError(f"{op.name}: out must be a tuple of {len(results)} tensors")
+    return tuple(_copy(op, result, given) for result, given in zip(results, out, strict=True))
+
+
+def _copy(op: Op, result: torch.Tensor, out: Any) -> Any:
+    if out is None:
+        return result
+    wanted = (result.shape, result.dtype, result.device)
+    if not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != wanted:
+        raise InvalidValueError(f"{op.name}: out must be a tensor of {wanted}")
+    return out.copy_(result)

@@ -1,0 +1,102 @@
+"""Registers each op with `torch.library`.
+
+A schema has the op's tensors, then the one option that may be symbolic, if it has one, and then
+the other options as JSON.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dlops import _core
+from dlops.frameworks.torch import PLAIN_TYPES
+from dlops.ops.table import OPS, Op, Settings
+from dlops.torch import autograd, fake
+
+_LIBRARY = torch.library.Library("dlops", "DEF")
+
+
+def register() -> None:
+    for op in OPS.values():
+        _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
+        _LIBRARY.impl(op.name, functools.partial(_run_with_autograd, op), "Autograd")
+        torch.library.register_fake(f"dlops::{op.name}", functools.partial(_fake, op), lib=_LIBRARY)
+
+
+def shape_option(op: Op) -> str | None:
+    return next((name for name in op.options if name.endswith("_shape")), None)
+
+
+def encode(op: Op, settings: Settings, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments of `torch.ops.dlops.<op>`."""
+    tensors = inputs if op.inputs else [list(inputs)]
+    shape = shape_option(op)
+    text = json.dumps({name: value for name, value in settings.items() if name != shape})
+    return (*tensors, text) if shape is None else (*tensors, list(settings[shape]), text)
+
+
+def invoke(op: Op, settings: Settings, inputs: Sequence[Any]) -> Any:
+    """Calls the op through torch's dispatcher."""
+    results = getattr(torch.ops.dlops, op.name).default(*encode(op, settings, inputs))
+    return tuple(results) if isinstance(results, list) else results
+
+
+def invoke_without_autograd(op: Op, settings: Settings, inputs: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return invoke(op, settings, inputs)
+
+
+def _schema(op: Op) -> str:
+    arguments = [
+        f"Tensor{_qualifiers(op, slot)} {name}" for slot, name in enumerate(op.inputs)
+    ] or ["Tensor[] parts"]
+    if shape_option(op):
+        arguments.append(f"SymInt[] {shape_option(op)}")
+    results = "Tensor[]" if _returns_list(op) else f"({', '.join(['Tensor'] * len(op.results))})"
+    return f"{op.name}({', '.join(arguments)}, str options) -> {results}"
+
+
+def _qualifiers(op: Op, slot: int) -> str:
+    return f"(a{slot}!)?" if op.inputs[slot] in op.mutates else "?" if slot else ""
+
+
+def _returns_list(op: Op) -> bool:
+    return "dresidual" in op.results  # which may be absent
+
+
+_parse_json = functools.lru_cache(maxsize=1024)(json.loads)
+
+
+def _decode(op: Op, arguments: tuple[Any, ...]) -> tuple[Settings, tuple[Any, ...]]:
+    settings, shape = _parse_json(arguments[-1]), shape_option(op)
+    if shape is not None:
+        settings = {**settings, shape: arguments[-2]}
+    return settings, arguments[: len(op.inputs)] or tuple(arguments[0])
+
+
+def _run(op: Op, *arguments: Any) -> Any:
+    settings, inputs = _decode(op, arguments)
+    # By now a subclass has had its say, and the tensors are only memory.
+    with torch.no_grad():
+        plain = tuple(
+            x if x is None or type(x) in PLAIN_TYPES else x.as_subclass(torch.Tensor)
+            for x in inputs
+        )
+        out = torch.empty_like(plain[0]) if op.kind == "copy" else None  # as fake.results says
+        return _core.run(op, plain, op.pack(settings), out, None, False)
+
+
+def _run_with_autograd(op: Op, *arguments: Any) -> Any:
+    settings, inputs = _decode(op, arguments)
+    if autograd.is_needed(op, inputs):
+        return autograd.apply(invoke_without_autograd, op, settings, inputs)
+    return invoke_without_autograd(op, settings, inputs)
+
+
+def _fake(op: Op, *arguments: Any) -> Any:
+    results = fake.results(op, *_decode(op, arguments))
+    return results if _returns_list(op) else results[0] if len(results) == 1 else tuple(results)
