@@ -55,8 +55,10 @@ class _Source:
         self.random = np.random.default_rng(0)
 
     def tensor(self, shape: Sequence[int], scale: float = 1.0, mean: float = 0.0) -> Array:
-        values = (self.random.standard_normal(shape, np.float32) * scale + mean).astype(self.dtype)
-        return _ordered(values, self.channels_last and len(shape) > 2)
+        values = self.random.standard_normal(shape, np.float32) * scale + mean
+        # The matrix cores of gfx90a take a subnormal float16 for zero.
+        values[np.abs(values) < np.finfo(np.float16).smallest_normal] = 0
+        return _ordered(values.astype(self.dtype), self.channels_last and len(shape) > 2)
 
     def problem(self, op: str, **arguments: Any) -> Problem:
         return Problem(op, self.title, self.dtype, self.channels_last, arguments)

@@ -103,14 +103,13 @@ def waves_backwards():
 
 
 @contextlib.contextmanager
-def mutated(header, old, new, occurrence=0):
-    """Within it, the model runs src_hip/`header` with one occurrence of `old` replaced."""
-    pieces = (KERNEL_SOURCE / header).read_text().split(old)
-    assert len(pieces) > occurrence + 1, f"{header} has no occurrence {occurrence} of {old!r}"
+def mutated(header, old, new):
+    """Within it, the model runs src_hip/`header` with the text `old` replaced."""
+    text = (KERNEL_SOURCE / header).read_text()
+    assert text.count(old) == 1, f"{header} has {text.count(old)} of {old!r}; update the mutation"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, header)
         path.parent.mkdir(parents=True, exist_ok=True)
-        before, after = pieces[: occurrence + 1], pieces[occurrence + 1 :]
-        path.write_text(old.join(before) + new + old.join(after))
+        path.write_text(text.replace(old, new))
         with _pushed(_first_includes, Path(folder)):
             yield
