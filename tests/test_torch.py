@@ -88,8 +88,8 @@ def block_step(function, size):
 def test_compile_has_no_graph_break_and_agrees(backend, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, backend=backend, dynamic=dynamic)
-    for size in (3, 5) if dynamic else (3,):
-        with torch.compiler.set_stance("fail_on_recompile" if size == 5 else "default"):
+    for size in (5, 7) if dynamic else (5,):
+        with torch.compiler.set_stance("fail_on_recompile" if size == 7 else "default"):
             actual = block_step(compiled, size)
         torch.testing.assert_close(actual, block_step(block, size))
 
