@@ -88,7 +88,9 @@ void copy_block(const Kernels& kernels, const Block& from, const Block& to, cons
                   nullptr,
                   {loops[2].count, loops[1].count, loops[0].count},
                   {loops[2].from, loops[1].from, loops[0].from},
-                  {loops[2].to, loops[1].to, loops[0].to}};
+                  {loops[2].to, loops[1].to, loops[0].to},
+                  from.cold,
+                  to.cold};
   for (i64 i = 0; i < loops[5].count; ++i) {
     for (i64 j = 0; j < loops[4].count; ++j) {
       for (i64 k = 0; k < loops[3].count; ++k) {

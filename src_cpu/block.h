@@ -16,25 +16,30 @@ inline i64 product(const Extents& extents) {
 
 Extents dense_strides(const Extents& shape, const AxisOrder& order);
 
-// A view at its address.
+// A view at its address, or a part of a task's own memory.
 struct Block {
   void* data;
   DType dtype;
   Extents stride;
+  bool cold;  // likely to miss the cache
 
-  Block(void* data, DType dtype, const Extents& stride)
-      : data(data), dtype(dtype), stride(stride) {}
-  Block(float* data, const Extents& stride) : Block(data, DType::f32, stride) {}
+  Block(float* data, const Extents& stride)
+      : data(data), dtype(DType::f32), stride(stride), cold(false) {}
   Block(const RunContext& context, const View& view)
-      : Block(context.address(view), view.dtype, view.stride) {}
+      : data(context.address(view)), dtype(view.dtype), stride(view.stride), cold(true) {}
 
-  Block moved(int axis, i64 steps) const {
-    return {static_cast<char*>(data) + steps * stride[axis] * size_of(dtype), dtype, stride};
-  }
+  Block moved(int axis, i64 steps) const { return shifted(steps * stride[axis]); }
   Block at(const Extents& origin) const {
     i64 offset = 0;
     for (int axis = 0; axis < kAxes; ++axis) offset += origin[axis] * stride[axis];
-    return {static_cast<char*>(data) + offset * size_of(dtype), dtype, stride};
+    return shifted(offset);
+  }
+
+ private:
+  Block shifted(i64 elements) const {
+    Block block = *this;
+    block.data = static_cast<char*>(data) + elements * size_of(dtype);
+    return block;
   }
 };
 

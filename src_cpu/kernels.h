@@ -11,6 +11,7 @@ struct CopyLoops {
   const void* from;
   void* to;
   i64 count[3], from_stride[3], to_stride[3];
+  bool cold_source, cold_target;  // likely to miss the cache
 };
 
 // c[row][v] = sum over i of a[row_offsets[row] + depth_offsets[i]] * b[i][v], for a few v.
@@ -24,6 +25,7 @@ struct Product {
   float* c;
   i64 c_row_stride, c_vector_stride;
   bool accumulate;
+  const float* next_b;  // null, or the b of the next product, to prefetch
 };
 
 // The entries of c are vectors. Those of one factor may be single floats.

@@ -100,7 +100,9 @@ class BackwardWeight {
   }
 
   const AxisOrder& patch_order() const {
-    if (registers_.lanes == Lanes::filters) return kPlanes;
+    // The rows of a register tile should share cache lines: taps of one channel, or else channels.
+    if (registers_.lanes == Lanes::filters)
+      return plane_taps() == 1 && op_.x.stride[kC] == 1 ? kChannelsLast : kPlanes;
     return registers_.lanes == Lanes::groups ? kGroupsLast : kChannelsLast;
   }
 

@@ -12,8 +12,10 @@ namespace dlops::cpu {
 namespace {
 
 i64 channel_chunk(const Extents& filter) {
+  constexpr i64 kMaxChunk = 128;  // each may lie in a cache line of its own
   const i64 fitting = std::max<i64>(kMaxDepth / std::max<i64>(filter[kH] * filter[kW], 1), 1);
-  return filter[kC] <= fitting ? std::max<i64>(filter[kC], 1) : std::bit_floor<u64>(fitting);
+  const i64 limit = std::min(fitting, kMaxChunk);
+  return filter[kC] <= limit ? std::max<i64>(filter[kC], 1) : std::bit_floor<u64>(limit);
 }
 
 class Forward {
@@ -123,9 +125,9 @@ class Forward {
     };
     float* const panel = packed + panel_at(box.origin[kG], box.origin[kK]);
     if (op_.bias && box.origin[kC] == 0) {
-      const i64 step = op_.bias.stride[kC];
-      put({context.address(op_.bias), op_.bias.dtype, {step, filter()[kK] * step}},
-          {panel, panel_strides()}, {box.shape[kK], box.shape[kG], 1, 1, 1, 1});
+      Block bias(context, op_.bias);
+      bias.stride = {bias.stride[kC], filter()[kK] * bias.stride[kC]};
+      put(bias, {panel, panel_strides()}, {box.shape[kK], box.shape[kG], 1, 1, 1, 1});
     }
     if (op_.weight.elements() == 0) return;
     put({context, op_.weight}, {panel + registers_.panel_row(), panel_strides()},
@@ -165,15 +167,20 @@ class Forward {
         .c_row_stride = sums_stride[kW] * granule_[kW],
         .c_vector_stride = sums_stride[kC] * registers_.filter_lanes,
     };
+    const i64 panel_floats = panel_at(0, registers_.filters());
     bool started = false;
     const auto multiply = [&](i64 within_panel, i64 depth) {
       product.depth = depth;
       product.accumulate = started || op_.residual;
       for (i64 group = 0; group < box.shape[kG]; group += granule_[kG]) {
-        for (i64 first = 0; first < box.shape[kC]; first += granule_[kC]) {
-          const float* panel = packed + panel_at(box.origin[kG] + group, box.origin[kC] + first);
+        const float* panel = packed + panel_at(box.origin[kG] + group, box.origin[kC]);
+        const float* const first_b = panel + registers_.panel_row() + within_panel;
+        for (i64 first = 0; first < box.shape[kC]; first += granule_[kC], panel += panel_floats) {
           product.a = patch_values_.in(memory) + group * output_stride[kG];
           product.b = panel + registers_.panel_row() + within_panel;
+          const bool last = first + granule_[kC] >= box.shape[kC];
+          product.next_b =
+              last ? first_b + depth * registers_.panel_row() : product.b + panel_floats;
           product.bias = op_.bias && !started ? panel : nullptr;
           product.c = sums_.in(memory) + group * sums_stride[kG] + first * sums_stride[kC];
           registers_.multiplier.run(product);

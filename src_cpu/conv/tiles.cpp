@@ -9,12 +9,15 @@ namespace {
 // Half of a small second-level cache; the weights or gradients that stream by take the rest.
 constexpr i64 kCacheFloats = 64 << 10;
 
+constexpr i64 kFirstWidth = 32;
+
 // Of one step of depth, on a core that does two loads and two multiply-adds in a cycle.
 double step_cycles(int rows, int vectors, Lanes lanes) {
   constexpr double kLatency = 4;
-  // Vectors of input columns often straddle two cache lines.
-  const double loads = rows * (lanes == Lanes::input ? 1.5 : 1) + vectors + 1;
-  return std::max({rows * vectors / 2.0, loads / 2, kLatency}) + loads / 20;
+  const double loads = rows + vectors + 1;
+  const double ideal = std::max({rows * vectors / 2.0, loads / 2, kLatency}) + loads / 20;
+  // Vectors of the patch come from the second-level cache, or straddle two lines.
+  return lanes == Lanes::filters ? ideal : ideal + 0.4 * rows;
 }
 
 }  // namespace
@@ -66,31 +69,39 @@ i64 list_offsets(const Extents& shape, const Extents& granule, const Extents& st
 }
 
 double copy_cycles(const View& view, const Extents& shape, int buffer_axis) {
-  constexpr double kCall = 200, kStream = 0.3, kTranspose = 0.4, kSeek = 30;
-  i64 run = 1;  // neighbours in the view's memory
-  for (int pass = 0; pass < kAxes; ++pass) {
-    const i64 before = run;
-    for (int axis = kAxes - 1; axis >= 0; --axis) {
-      if (view.stride[axis] == run) run *= shape[axis];
-    }
-    if (run == before) break;
+  constexpr double kCall = 200, kStream = 0.5, kTranspose = 0.3, kSeek = 40, kRow = 6;
+  // Neighbours in the view's memory, where a step within a cache line counts as none.
+  i64 run = 1, span = 1;
+  AxisOrder axes = kChannelsFirst;
+  std::ranges::sort(axes, {}, [&](int axis) { return std::abs(view.stride[axis]); });
+  for (const int axis : axes) {
+    const i64 stride = std::abs(view.stride[axis]),
+              extent = std::min(shape[axis], view.shape[axis]);
+    if (stride > span + 8) break;
+    run *= extent;
+    span += (extent - 1) * stride;
   }
   const double transpose = view.stride[buffer_axis] == 1 ? 0 : kTranspose;
-  return kCall + product(shape) * (kStream + transpose + kSeek / std::max<i64>(run, 8));
+  return kCall + product(shape) * (kStream + transpose + kSeek / run + kRow / shape[buffer_axis]);
 }
 
 Extents cheapest_tile(const Extents& shape, const Extents& granule,
                       const std::function<TileCost(const Extents&)>& cost_of) {
-  Extents tile = granule, best = granule;
+  const auto piece = [&](int axis, i64 limit) {
+    return even_piece(ceil_div(shape[axis], granule[axis]), limit / granule[axis]) * granule[axis];
+  };
+  // Narrower tiles are never the best, but they can look like the best first steps.
+  Extents tile = granule;
+  tile[kW] = piece(kW, kFirstWidth);
+  Extents best = tile;
   double best_cycles = cost_of(best).cycles;
   for (;;) {
     std::optional<Extents> next;
     double next_cycles = INFINITY;
     for (int axis = 0; axis < kAxes; ++axis) {
-      if (tile[axis] >= shape[axis]) continue;
+      if (tile[axis] >= shape[axis] || (axis == kN && tile[kH] < shape[kH])) continue;
       Extents larger = tile;
-      const i64 granules = ceil_div(shape[axis], granule[axis]);
-      larger[axis] = even_piece(granules, 2 * tile[axis] / granule[axis]) * granule[axis];
+      larger[axis] = piece(axis, 2 * tile[axis]);
       const TileCost cost = cost_of(larger);
       if (cost.floats > kCacheFloats || cost.cycles >= next_cycles) continue;
       next = larger;

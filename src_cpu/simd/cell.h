@@ -17,6 +17,10 @@ struct Cell {
   DLOPS_INLINE Floats operator()(const float* coefficients) const {
     return kByColumn ? lanes.load(coefficients + column) : splat(coefficients[row]);
   }
+  // Once for each cache line of a run of vectors.
+  DLOPS_INLINE void prefetch(Matrix matrix, i64 lead) const {
+    __builtin_prefetch(matrix.data + row * matrix.row_stride + column + lead);
+  }
   DLOPS_INLINE void store(Matrix matrix, Floats value) const {
     lanes.store(matrix.data + row * matrix.row_stride + column, value);
   }

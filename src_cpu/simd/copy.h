@@ -111,39 +111,74 @@ class Copier {
       if (loops.count[2] < kCount) return copy_rows<kCount / 2, kConstant>(loops);
     }
     const i64 last = loops.count[2] - kCount;
+    const i64 source_lead = loops.cold_source ? lead<Source>(loops, loops.from_stride) : 0;
+    const i64 target_lead = loops.cold_target ? lead<Target>(loops, loops.to_stride) : 0;
     for_each_row(loops, loops.count[1], [&](const Source* from, Target* to) {
       const auto constant = convert_one(from) - Vector<Target, kCount>{};
-      const auto move = [&](i64 column) {
+      const auto move = [&](i64 column) DLOPS_INLINE_LAMBDA {
         write(to + column,
               kConstant ? constant : convert<kCount>(read<Vector<Source, kCount>>(from + column)));
       };
-      for (i64 column = 0; column < last; column += kCount) move(column);
+      const auto fetch = [&](i64 column) DLOPS_INLINE_LAMBDA {
+        if (!kConstant) __builtin_prefetch(from + source_lead + column);
+        __builtin_prefetch(to + target_lead + column, 1);
+      };
+
+      i64 column = 0;
+      for (; column + kLineFloats <= last; column += kLineFloats) {
+        fetch(column);
+        DLOPS_UNROLL
+        for (int part = 0; part < kLineFloats; part += kCount) move(column + part);
+      }
+      fetch(column);
+      fetch(last + kCount - 1);
+      for (; column < last; column += kCount) move(column);
       move(last);
     });
   }
 
+  // How far ahead to prefetch, in elements. The hardware finds neither the next row nor the next
+  // page by itself.
+  template <class Element>
+  static i64 lead(const CopyLoops& loops, const i64* stride) {
+    constexpr i64 kElements = kPrefetchBytes / sizeof(Element);
+    const i64 row = loops.count[2], plane = row * loops.count[1];
+    if (row > 2 * kElements || plane == row) return kElements;
+    if (plane <= 2 * kElements && loops.count[0] > 1) return (kElements / plane + 1) * stride[0];
+    return (kElements / row + 1) * stride[1];
+  }
+
+  // Walks along the lines of the cold side, and prefetches those that come next.
   template <int kCount>
   static void transpose_planes(const CopyLoops loops) {
     const i64 rows = loops.count[1], columns = loops.count[2];
     const i64 from_step = loops.from_stride[2], to_step = loops.to_stride[1];
-    // The side with the longer stride is the one in far memory: walk along its lines.
-    const bool follow_source = from_step * 1.0 * from_step > to_step * 1.0 * to_step;
-    const i64 outer_count = follow_source ? columns : rows;
-    const i64 inner_count = follow_source ? rows : columns;
+    const bool follow_source = !loops.cold_target;
+    const i64 lines = follow_source ? columns : rows, length = follow_source ? rows : columns;
     for_each_row(loops, 1, [&](const Source* from, Target* to) {
-      for (i64 outer = 0; outer < outer_count; outer += kCount) {
-        for (i64 inner = 0; inner < inner_count; inner += kCount) {
-          const i64 row = lesser(follow_source ? inner : outer, rows - kCount);
-          const i64 column = lesser(follow_source ? outer : inner, columns - kCount);
+      for (i64 outer = 0; outer < lines; outer += kCount) {
+        const i64 line = lesser(outer, lines - kCount);
+        const bool last = outer + kCount >= lines;
+        const i64 source_lead = last ? loops.from_stride[0] - line * from_step : kCount * from_step;
+        const i64 target_lead = last ? loops.to_stride[0] - line * to_step : kCount * to_step;
+        for (i64 inner = 0; inner < length; inner += kCount) {
+          const i64 along = lesser(inner, length - kCount);
+          const i64 row = follow_source ? along : line, column = follow_source ? line : along;
+          const Source* const source = from + row + column * from_step;
+          Target* const target = to + row * to_step + column;
           Vector<float, kCount> square[kCount];
           DLOPS_UNROLL
-          for (int i = 0; i < kCount; ++i) {
-            square[i] = load<kCount>(from + row + (column + i) * from_step);
-          }
+          for (int i = 0; i < kCount; ++i) square[i] = load<kCount>(source + i * from_step);
           transpose(square);
           DLOPS_UNROLL
+          for (int i = 0; i < kCount; ++i) store<kCount>(target + i * to_step, square[i]);
+          if (inner % kLineFloats != 0) continue;
+          DLOPS_UNROLL
           for (int i = 0; i < kCount; ++i) {
-            store<kCount>(to + (row + i) * to_step + column, square[i]);
+            const void* const next =
+                follow_source ? static_cast<const void*>(source + source_lead + i * from_step)
+                              : target + target_lead + i * to_step;
+            __builtin_prefetch(next, 0, 2);
           }
         }
       }

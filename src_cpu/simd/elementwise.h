@@ -34,6 +34,10 @@ void map_cells(Sheet sheet, const Affine affine, Matrix out, const Formula formu
       DLOPS_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const auto at = cell(i);
+        if (i * kLanes % kLineFloats == 0) {
+          at.prefetch(affine.x, kPrefetchBytes / 4);
+          at.prefetch(out, kPrefetchBytes / 4);
+        }
         z[i] = multiply_add(at(affine.x) - at(affine.centre), at(affine.scale), at(affine.shift));
       }
       if (affine.residual.data != nullptr) {

@@ -65,8 +65,17 @@ DLOPS_INLINE void multiply_tile(const Product& product, i64 first_row) {
 
 template <ProductForm kForm, int kVectors, int kRows>
 void multiply(const Product& product) {
-  i64 row = 0;
+  // Each tile fetches its share of the next panel into the second-level cache.
+
+  const i64 floats = product.next_b != nullptr
+                         ? product.depth * kVectors * (kForm == kVectorTimesScalar ? 1 : kLanes)
+                         : 0;
+  const i64 share = lesser(floats * kRows / product.rows + kLineFloats, 32 * kLineFloats);
+  i64 row = 0, fetched = 0;
   for (; row + kRows <= product.rows; row += kRows) {
+    for (const i64 end = lesser(fetched + share, floats); fetched < end; fetched += kLineFloats) {
+      __builtin_prefetch(product.next_b + fetched, 0, 2);
+    }
     multiply_tile<kForm, kVectors, kRows, false>(product, row);
   }
   for (; row < product.rows; row += kRows / 2) {

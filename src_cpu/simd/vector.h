@@ -27,6 +27,10 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+// How far ahead of a stream to prefetch: about what memory delivers within its latency.
+constexpr i64 kPrefetchBytes = 2048;
+constexpr int kLineFloats = 16;
+
 template <class T, int kCount>
 struct VectorType {
   typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
