@@ -139,6 +139,20 @@ def test_conv_gradients(kernel, seed):
     check(draw, kernel, "conv_backward_weight", conv.x, dy, conv.weight.shape, **options)
 
 
+@every_isa
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters"), [(1, 150, 21), (1, 700, 5), (7, 140, 1)]
+)
+def test_deep_filters_in_ragged_panels(kernel, channels_last, groups, channels, filters):
+    """Several tasks pack each panel, and each clears its own part of the unused lanes."""
+    draw = Draw(0)
+    draw.channels_last = channels_last
+    x = draw.array(2, groups * channels, 5, 6)
+    weight = draw.array(groups * filters, channels, 3, 3, scale=0.03)
+    check(draw, kernel, "conv", x, weight, draw.array(len(weight)), groups=groups)
+
+
 def draw_image(draw):
     """An image and a number of groups that divides its channels."""
     channels, groups = draw.one_of([(3, 1), (6, 3), (40, 8), (130, 2), (531, 9)])

@@ -121,7 +121,7 @@ class Forward {
       whole[kK] = registers_.filters();
       whole[kG] = registers_.group_lanes;
       if (whole != shape) fill_block(*kernels_, 0.f, to, whole);
-      copy_block(*kernels_, from.at(box.origin), to.moved(kC, box.origin[kC]), shape);
+      copy_block(*kernels_, from.at(box.origin), to, shape);
     };
     float* const panel = packed + panel_at(box.origin[kG], box.origin[kK]);
     if (op_.bias && box.origin[kC] == 0) {
@@ -130,7 +130,8 @@ class Forward {
       put(bias, {panel, panel_strides()}, {box.shape[kK], box.shape[kG], 1, 1, 1, 1});
     }
     if (op_.weight.elements() == 0) return;
-    put({context, op_.weight}, {panel + registers_.panel_row(), panel_strides()},
+    put({context, op_.weight},
+        Block(panel + registers_.panel_row(), panel_strides()).moved(kC, box.origin[kC]),
         {box.shape[kK], box.shape[kG], box.shape[kC], filter()[kD], filter()[kH], filter()[kW]});
   }
 

@@ -76,7 +76,7 @@ Correction correction_of(Builder& builder, const Sweep& sweep, const Normalisati
                       [=](const RunContext& context, i64 unit, i64 group, auto for_each) {
                         GradientSums total;
                         for_each([&](i64 channel, const GradientSums& part) {
-                          const double weight = norm.weight.of_channel(context, 0, channel);
+                          const double weight = norm.weight.of_channel(context, channel);
                           total.plain += weight * part.plain;
                           total.weighted += weight * part.weighted;
                         });
@@ -107,11 +107,13 @@ void sum_parameter_gradients(Builder& builder, const Partials<GradientSums>& par
                 [=](const RunContext& context, i64 channel) {
                   GradientSums total;
                   for (i64 layer = 0; layer < partials.layers(); ++layer) {
-                    const double scale = rstd.of_channel(context, layer, channel);
-                    partials.for_each(context, layer, channel, [&](const GradientSums& part) {
-                      total.plain += part.plain;
-                      total.weighted += scale * part.weighted;
-                    });
+                    const double scale =
+                        rstd.view ? rstd.at(context, layer, channel / rstd.group_size) : 1;
+                    partials.for_each(context, layer, channel, channel + 1,
+                                      [&](i64, const GradientSums& part) {
+                                        total.plain += part.plain;
+                                        total.weighted += scale * part.weighted;
+                                      });
                   }
                   weights.at(context, 0, channel) = total.weighted;
                   biases.at(context, 0, channel) = total.plain;

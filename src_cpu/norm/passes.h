@@ -35,6 +35,7 @@ struct GradientSums {
 void add_gradient_sums(const Kernels& kernels, Sheet sheet, Matrix x, const float* mean, Matrix g,
                        float* spare, GradientSums* sums);
 
+// `rstd` is absent if the sums were taken over an x that is already scaled.
 void sum_parameter_gradients(Builder& builder, const Partials<GradientSums>& partials,
                              const Table& rstd, const View& dweight, const View& dbias);
 

@@ -104,7 +104,7 @@ Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
     };
     scaler.for_each_tile(context, sweep.tasks().box(index), own, finish);
   });
-  sum_parameter_gradients(builder, partials, {.if_absent = 1}, op.dweight, op.dbias);
+  sum_parameter_gradients(builder, partials, {}, op.dweight, op.dbias);
   return kAccepted;
 }
 

@@ -35,7 +35,8 @@ Sweep::Sweep(const Kernels& kernels, const View& x, Unit unit)
   } else if (channels_inner_) {
     tile_[kC] = std::min(shape[kC], kMaxTileChannels);
   }
-  const i64 elements = std::max(kTileElements, tile_[kC] * kMinTilePixels);
+  const i64 counted_channels = channels_inner_ ? std::min(tile_[kC], kMaxTileChannels) : tile_[kC];
+  const i64 elements = std::max(kTileElements, counted_channels * kMinTilePixels);
   for (const int axis : {kW, kH, kD, kC, kN}) grow(tile_, axis, elements);
 
   tasks_ = {shape, tile_};

@@ -84,12 +84,20 @@ class Partials {
     return scratch_.in<T>(context) + task * tasks_.tile[kC];
   }
 
-  // Always in the same order.
+  // Calls `visit(channel, partial)` for a range of channels, always in the same order.
   template <class Visit>
-  void for_each(const RunContext& context, i64 layer, i64 channel, const Visit& visit) const {
+  void for_each(const RunContext& context, i64 layer, i64 first, i64 end,
+                const Visit& visit) const {
     const i64 width = tasks_.tile[kC];
-    const T* first = of_task(context, (layer * channel_blocks_ + channel / width) * parts_);
-    for (i64 part = 0; part < parts_; ++part) visit(first[part * width + channel % width]);
+    for (i64 block = first / width; block * width < end; ++block) {
+      const i64 origin = block * width, stop = std::min(end, origin + width);
+      const T* row = of_task(context, (layer * channel_blocks_ + block) * parts_);
+      for (i64 part = 0; part < parts_; ++part, row += width) {
+        for (i64 channel = std::max(first, origin); channel < stop; ++channel) {
+          visit(channel, row[channel - origin]);
+        }
+      }
+    }
   }
 
  private:

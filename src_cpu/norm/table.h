@@ -21,8 +21,9 @@ struct Table {
     return context.address<float>(view)[unit / frames * view.stride[kN] +
                                         unit % frames * view.stride[kG] + group * view.stride[kC]];
   }
-  float of_channel(const RunContext& context, i64 unit, i64 channel) const {
-    return view ? at(context, unit, channel / group_size) : if_absent;
+  // Of a parameter.
+  float of_channel(const RunContext& context, i64 channel) const {
+    return view ? context.address<float>(view)[channel * view.stride[kC]] : if_absent;
   }
 
   // Writes the value of each of a box's channels, and returns `values`.
@@ -47,10 +48,7 @@ void for_each_group_step(Builder& builder, const Partials<T>& partials, const Ta
                   const i64 unit = index / groups, group = index % groups;
                   visit(context, unit, group, [&](const auto& take) {
                     for (i64 layer = unit * layers; layer < (unit + 1) * layers; ++layer) {
-                      for (i64 channel = group * size; channel < (group + 1) * size; ++channel) {
-                        partials.for_each(context, layer, channel,
-                                          [&](const T& partial) { take(channel, partial); });
-                      }
+                      partials.for_each(context, layer, group * size, (group + 1) * size, take);
                     }
                   });
                 });
