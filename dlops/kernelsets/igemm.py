@@ -84,7 +84,7 @@ def _wmma_sets(family: Family) -> list[KernelSet]:
         Igemm(128, 128, 32, blocks=4),
         Igemm(64, 64, 32, blocks=6),
         Igemm(128, 32, 32, waves_m=4, waves_n=1, blocks=6, flat=True),
-        Igemm(64, 32, 16, blocks=6, vector=1, flat=True),
+        Igemm(64, 32, deep_step, blocks=6, vector=1, flat=True),
         IgemmBackwardWeight(128, 128, deep_step, blocks=4),
         IgemmBackwardWeight(64, 64, 32, blocks=6, flat=True),
         IgemmBackwardWeight(32, 32, 32, blocks=6, vector=1, flat=True),
@@ -111,7 +111,7 @@ def _mfma_sets(families: tuple[Family, ...], stages: int) -> list[KernelSet]:
     return _sets(
         families,
         HALF_DTYPES,
-        conv(256, 256, 64, waves_n=4),
+        Igemm(256, 256, 32 * stages, waves_n=4),
         conv(128, 128, 64, blocks=2),
         conv(64, 64, 64, blocks=4),
         conv(128, 32, 64, waves_m=4, waves_n=1, blocks=3, flat=True),
