@@ -102,7 +102,10 @@ class Call:
         self._compute_expected()
 
     def _draw(self, *shape):
-        return self._random.standard_normal(shape, np.float32).astype(self.dtype)
+        values = self._random.standard_normal(shape, np.float32)
+        # The matrix cores of gfx90a take a subnormal float16 for zero.
+        values[np.abs(values) < np.finfo(np.float16).smallest_normal] = 0
+        return values.astype(self.dtype)
 
     def _add_epilogue(self):
         if self.case.residual:

@@ -1,0 +1,51 @@
+"""Convolutions of views: right values, untouched gaps, and no copy of dense channels."""
+
+import numpy as np
+import pytest
+from conv_cases import DIRECTIONS, VIEWS, Call, Case
+
+import dlops
+
+CASE = Case(size=(3, 5, 6), taps=(2, 3, 2), stride=(1, 1, 2), groups=2, bias=True, residual=True)
+DENSE_CHANNELS = ("channels_last", "crop", "unaligned", "alternate_rows", "reversed")
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+@pytest.mark.parametrize("view", VIEWS)
+def test_every_tensor_in_one_kind_of_view(device, view, op):
+    Call(CASE, op).run_every_kernel(device, view=view)
+    few_channels = Call(CASE.but(channels=3, filters=2, groups=1), op)
+    few_channels.run(device, few_channels.arguments(device, view))
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+def test_each_tensor_in_another_kind_of_view(device, op):
+    call = Call(CASE.but(history=1), op, "float32")
+    random = np.random.default_rng(3)
+    for _ in range(8):
+        views = {name: random.choice(list(VIEWS)) for name in (*call.tensors, "out")}
+        call.run(device, call.arguments(device, **views))
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+def test_broadcast_inputs(device, op):
+    call = Call(CASE, op)
+    name, image = next(iter(call.tensors.items()))
+    for kept in (np.s_[:1], np.s_[:, :1], np.s_[..., :1, :], np.s_[:1, :1, :1, :1, :1]):
+        broadcast = np.broadcast_to(VIEWS["channels_last"](image[kept]), image.shape)
+        call.replace(**{name: broadcast})
+        call.run(device, call.arguments(device) | {name: device.put(broadcast)})
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+@pytest.mark.parametrize("channels", [16, 5])
+def test_dense_channels_are_used_in_place(gpu, channels, op):
+    call = Call(CASE.but(channels=channels, filters=channels), op)
+    for view in DENSE_CHANNELS:
+        plan = dlops.explain(op, **call.arguments(gpu, view))
+        assert [copy for copy in plan.copies if "weight:" not in copy] == [], view
+
+
+def test_a_channels_last_forward_convolution_needs_no_scratch(gpu):
+    arguments = Call(Case(channels=64, filters=64, bias=True)).arguments(gpu)
+    assert dlops.explain("conv", **arguments).workspace_bytes == 0
