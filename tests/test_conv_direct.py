@@ -1,14 +1,14 @@
-"""The direct convolution kernels: every instance against the float64 reference."""
+"""The direct convolution kernels: depthwise, small groups, few input channels and few filters."""
 
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import DTYPES, assert_close, canaried
+from conv_cases import DIRECTIONS, VIEWS, Call, Case
+from support import DTYPES, assert_close
 
 import dlops
-from dlops import reference, shapes
+from dlops import reference
 from dlops.kernelsets import direct
 from dlops.kernelsets.declare import SHORT_DTYPE
 
@@ -17,20 +17,16 @@ INSTANCES = [
     for kernel_set in direct.KERNEL_SETS
     for config in kernel_set.configs
 ]
+ALGORITHMS = ("depthwise", "grouped", "few_inputs", "few_outputs")
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
 # Groups, and the channels and filters of each.
 GROUPINGS = ((18, 4, 4), (3, 8, 8), (5, 16, 16), (3, 32, 32), (3, 24, 24), (6, 4, 12), (4, 6, 2))
-
-
-@dataclass
-class Layer:
-    x: tuple
-    weight: tuple
-    geometry: dict
-
-    @property
-    def y(self):
-        return shapes.conv(self.x, self.weight, **self.geometry)
+LAYERS = {
+    "depthwise": Case(channels=1, filters=1, groups=16),
+    "grouped": Case(channels=4, filters=4, groups=6),
+    "few_inputs": Case(channels=3, filters=24),
+    "few_outputs": Case(channels=24, filters=3),
+}
 
 
 def channels_of(config, op, rng):
@@ -45,83 +41,133 @@ def channels_of(config, op, rng):
     return (1, few, many) if thin_x else (1, many, few)
 
 
-def layer_for(config, op, rng):
-    """A random layer of the instance's class, with more than one tile along some axis."""
+def random_case(config, op, rng):
+    """A layer of the instance's class, with more than one tile along some axis."""
     groups, channels, filters = map(int, channels_of(config, op, rng))
     strided = config.spread == 0 and op != "conv" and rng.random() < 0.5
     stride = 2 if strided else max(config.stride, config.spread)
     depth = config.depth or int(rng.choice([1, 1, 2, 3]))
-    sizes = [int(rng.integers(1, 9)), int(rng.integers(17, 38)) * stride + int(rng.integers(2))]
-    rng.shuffle(sizes)
+    size = [int(rng.integers(1, 9)), int(rng.integers(17, 38)) * stride + int(rng.integers(2))]
+    rng.shuffle(size)
     taps, strides = [config.side] * 2, [stride] * 2
     if depth > 1 or rng.random() < 0.2:
-        symmetric = config.gradient and filters <= 4
-        sizes, taps = [int(rng.integers(1, 5)), *sizes], [depth, *taps]
-        strides = [1 if symmetric else int(rng.integers(1, 3)), *strides]
+        exchanged = config.gradient and filters <= 4 < channels
+        size, taps = [int(rng.integers(1, 5)), *size], [depth, *taps]
+        strides = [1 if exchanged else int(rng.integers(1, 3)), *strides]
     padding = []
-    for size, count in zip(sizes, taps, strict=True):
+    for extent, count in zip(size, taps, strict=True):
         before, after = rng.integers(0, count + 1, 2).tolist()
-        padding.append((before, max(after, count - size - before)))
-    geometry = {"stride": tuple(strides), "padding": padding, "groups": groups}
-    return Layer((2, groups * channels, *sizes), (groups * filters, channels, *taps), geometry)
+        padding.append((before, max(after, count - extent - before)))
+    fused = {name: rng.random() < 0.6 for name in ("bias", "residual")}
+    activation = ACTIVATIONS[rng.integers(len(ACTIVATIONS))]
+    shape = (tuple(size), tuple(taps), 2, channels, filters, groups)
+    return Case(*shape, tuple(strides), padding, activation=activation, **fused)
 
 
-def image(shape, dtype, rng):
-    """Channels-last, as a crop with NaN between its rows."""
-    values = rng.standard_normal(shape).astype(dtype)
-    order = [0, *range(2, len(shape)), 1]
-    return canaried(values, order, [0, 0] + [1] * (len(shape) - 2))
-
-
-def operands(op, layer, dtype, rng):
-    """The op's tensors, its other positional arguments, and the shape of its result."""
-    x, dy = image(layer.x, dtype, rng), image(layer.y, dtype, rng)
-    weight = canaried(rng.standard_normal(layer.weight).astype(dtype))
-    if op == "conv":
-        return (x, weight), (), layer.y
-    if op == "conv_backward_data":
-        return (dy, weight), (layer.x,), layer.x
-    return (x, dy), (layer.weight,), layer.weight
-
-
-def check(gpu, op, kernel, tensors, rest, out, geometry, **fused):
-    oracle = getattr(reference, op)
-    magnitude = oracle(*(np.abs(tensor) for tensor in tensors), *rest, **geometry) + 4
-    expected = oracle(*tensors, *rest, **geometry, **fused)
-    given = {k: gpu.put(v) if isinstance(v, np.ndarray) else v for k, v in fused.items()}
-    result = gpu.put(out)
-    getattr(dlops, op)(
-        *map(gpu.put, tensors), *rest, **geometry, **given, out=result, kernel=kernel
-    )
-    assert_close(gpu.get(result), expected, magnitude=magnitude)
-
-
-def instance_on(gpu, kernel_set, config):
-    """The instance's name and type. The model takes one type an instance; a real GPU takes all."""
-    if gpu.family not in kernel_set.families:
+def direct_kernel(gpu, call, arguments):
+    """The direct instance with the lowest estimate."""
+    found = [name for name in call.kernels(arguments) if name.startswith(ALGORITHMS)]
+    if not found and gpu.family not in direct.MATRIX_FAMILIES:
         pytest.skip(f"{gpu.arch} has no matrix instructions")
-    dtypes = kernel_set.dtypes
-    if gpu.is_model:
-        dtypes = [dtypes[zlib.crc32(f"{config.label()}{gpu.arch}".encode()) % len(dtypes)]]
-    return [(f"{config.label()}_{SHORT_DTYPE[dtype]}", DTYPES[dtype]) for dtype in dtypes]
+    return found[0]
 
 
 @pytest.mark.parametrize(("kernel_set", "config"), INSTANCES)
 def test_random_layers_match_the_reference(gpu, kernel_set, config):
+    if gpu.family not in kernel_set.families:
+        pytest.skip(f"it is not built for {gpu.family.name}")
     rng = np.random.default_rng(zlib.crc32(f"{config.label()}{gpu.arch}".encode()))
-    for kernel, dtype in instance_on(gpu, kernel_set, config):
-        for case in range(4):
-            op = config.ops()[case % len(config.ops())]
-            layer = layer_for(config, op, rng)
-            tensors, rest, shape = operands(op, layer, dtype, rng)
-            fused = {}
-            if op == "conv" and case > 0:
-                bias = rng.standard_normal(shape[1]).astype(rng.choice([dtype, np.float32]))
-                activation = ACTIVATIONS[rng.integers(len(ACTIVATIONS))]
-                fused = {
-                    "bias": bias,
-                    "residual": image(shape, dtype, rng),
-                    "activation": activation,
-                }
-            out = image(shape, dtype, rng)
-            check(gpu, op, kernel, tensors, rest, out, layer.geometry, **fused)
+    # The model compiles each instance that it runs, so there the families share out the types.
+    for dtype in [rng.choice(kernel_set.dtypes)] if gpu.is_model else kernel_set.dtypes:
+        for op in (config.ops() * 4)[:4]:
+            call = Call(random_case(config, op, rng), op, dtype)
+            kernel = f"{config.label()}_{SHORT_DTYPE[dtype]}"
+            call.run(gpu, call.arguments(gpu, "crop"), kernel=kernel)
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_every_view_is_served_and_dense_channels_in_place(gpu, layer, op):
+    call = Call(LAYERS[layer].but(bias=True, residual=True), op)
+    for view in VIEWS:
+        arguments = call.arguments(gpu, view)
+        kernel = direct_kernel(gpu, call, arguments)
+        call.run(gpu, arguments, kernel=kernel)
+        if view in ("channels_last", "crop", "alternate_rows"):
+            assert not dlops.explain(op, **arguments, kernel=kernel).copies
+
+
+@pytest.mark.parametrize(("layer", "thin"), [("few_inputs", "x"), ("few_outputs", "out")])
+def test_a_thin_image_is_used_in_place_when_channels_first(gpu, layer, thin):
+    call = Call(LAYERS[layer])
+    arguments = call.arguments(gpu, **{thin: "channels_first"})
+    kernel = direct_kernel(gpu, call, arguments)
+    call.run(gpu, arguments, kernel=kernel)
+    assert not dlops.explain("conv", **arguments, kernel=kernel).copies
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_out_may_be_the_residual_and_the_bias_float32(gpu, layer):
+    call = Call(LAYERS[layer].but(bias=True, residual=True, activation="relu"))
+    call.replace(bias=call.tensors["bias"].astype(np.float32) / 3)
+    arguments = call.arguments(gpu)
+    arguments["out"] = arguments["residual"]
+    call.run(gpu, arguments, kernel=direct_kernel(gpu, call, arguments))
+
+
+@pytest.mark.parametrize("op", DIRECTIONS[:2])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_nan_reaches_only_what_reads_it(gpu, layer, op):
+    call = Call(LAYERS[layer], op)
+    name = "x" if op == "conv" else "dy"
+    source = call.tensors[name].copy()
+    # Small groups share their products, so there a NaN is in every channel of its pixel.
+    source[0, slice(None) if layer == "grouped" else 1, [3, -1], [4, -1]] = np.nan
+    arguments = call.replace(**{name: source}).arguments(gpu)
+    result = call.run(gpu, arguments, kernel=direct_kernel(gpu, call, arguments))
+    assert np.isnan(result[0]).any()
+    assert not np.isnan(result[1]).any()
+
+
+@pytest.mark.parametrize("layer", ["depthwise", "grouped", "few_inputs"])
+def test_pixels_that_a_stride_skips_do_not_reach_the_weight_gradient(gpu, layer):
+    call = Call(LAYERS[layer].but(size=(8, 10), stride=2, padding=0), "conv_backward_weight")
+    x = call.tensors["x"].copy()
+    x[:, :, -1] = x[:, :, :, -1] = np.nan
+    arguments = call.replace(x=x).arguments(gpu, out_dtype="float32")
+    assert np.isfinite(call.run(gpu, arguments, kernel=direct_kernel(gpu, call, arguments))).all()
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_transposed_convolution_gets_its_bias_and_output_padding(gpu, layer):
+    case = LAYERS[layer].but(stride=1 if layer == "few_outputs" else 2)
+    call = Call(case, "conv_backward_data")
+    bias = np.arange(case.groups * case.channels).astype(DTYPES["float16"])
+    tensors = (call.tensors["dy"], call.tensors["weight"], bias)
+    options = case.geometry | {"output_padding": case.stride - 1}
+    kernel = direct_kernel(gpu, call, call.arguments(gpu))
+    result = dlops.conv_transpose(*map(gpu.put, tensors), **options, kernel=kernel)
+    assert_close(gpu.get(result), reference.conv_transpose(*tensors, **options))
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (LAYERS["depthwise"].but(dilation=2), "no dilation"),
+        (LAYERS["depthwise"].but(padding_mode="reflect"), "only with zeros"),
+        (LAYERS["depthwise"].but(groups=7), "has 7 channels"),
+        (LAYERS["grouped"].but(upsample=2), "does not upsample"),
+        (LAYERS["grouped"].but(size=(3, 4, 5), taps=(3, 3, 3), history=1), "no history"),
+        (LAYERS["grouped"].but(channels=72), "at most 64"),
+        (LAYERS["few_inputs"].but(stride=(1, 2)), "another stride"),
+        (LAYERS["few_inputs"].but(channels=5, filters=72), "at most 4"),
+        (LAYERS["few_outputs"].but(taps=(3, 2)), "filters of 3 x 3"),
+    ],
+)
+def test_other_layers_are_declined_with_a_reason(gpu, case, reason):
+    if gpu.family not in direct.MATRIX_FAMILIES:
+        pytest.skip(f"{gpu.arch} has no matrix instructions")
+    found = dlops.candidates("conv", **Call(case).arguments(gpu))
+    reasons = [entry.declined for entry in found if entry.kernel.startswith(ALGORITHMS)]
+    assert all(reasons)
+    assert any(reason in text for text in reasons)

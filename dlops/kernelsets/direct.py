@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from .declare import HALF_DTYPES, Config, Entry, KernelSet
 from .reduce_partials import REDUCE_PARTIALS
-from .targets import NVIDIA, RDNA2, Family
+from .targets import FAMILIES, HOPPER, RDNA2, Family
 
 WAVES = 4  # of a matrix kernel's block
-MATRIX_FAMILIES = NVIDIA
+MATRIX_FAMILIES = tuple(family for family in FAMILIES if family is not RDNA2)
 
 
 def _ceil_div(value: int, step: int) -> int:
@@ -185,51 +185,70 @@ class FewOutputs(Direct):
 
 
 DEPTHWISE = (
-    Depthwise(vector=4, blocks=3),
-    Depthwise(blocks=6),
-    Depthwise(columns=7, blocks=3),
-    Depthwise(side=7, blocks=2),
-    Depthwise(depth=3, blocks=3),
-    Depthwise(depth=3, columns=7, blocks=2),
+    Depthwise(blocks=5),
     Depthwise(stride=2),
     Depthwise(spread=2),
-    Depthwise(gradient=True, vector=4, blocks=2),
-    Depthwise(gradient=True, blocks=5),
-    Depthwise(gradient=True, side=7, blocks=2),
-    Depthwise(gradient=True, depth=3, blocks=3),
+    Depthwise(gradient=True),
     Depthwise(gradient=True, stride=2),
+    Depthwise(side=5, blocks=3),
+    Depthwise(side=5, stride=2, blocks=3),
+    Depthwise(side=5, spread=2, blocks=3),
+    Depthwise(side=5, gradient=True, blocks=3),
+    Depthwise(side=5, gradient=True, stride=2, blocks=3),
+    Depthwise(side=7, blocks=2),
+    Depthwise(side=7, gradient=True, blocks=2),
+    Depthwise(depth=3, blocks=2),
+    Depthwise(depth=3, gradient=True, blocks=2),
 )
 GROUPED = (
-    Grouped(spread=0, blocks=3),
     Grouped(spread=0, rows=7, blocks=3),
-    Grouped(spread=0, rows=4, blocks=5),
-    Grouped(spread=0, rows=14, blocks=2),
-    Grouped(stride=2, rows=4),
-    Grouped(gradient=True, blocks=3),
-    Grouped(gradient=True, rows=7),
-    Grouped(gradient=True, stride=2, rows=4, blocks=3),
+    Grouped(stride=2, rows=4, blocks=3),
+    Grouped(gradient=True, rows=7, blocks=3),
+    Grouped(gradient=True, stride=2, rows=4, blocks=2),
 )
 FEW_INPUTS = (
     FewInputs(),
-    FewInputs(rows=2, blocks=6),
+    FewInputs(stride=2),
     FewInputs(depth=3),
     FewInputs(side=7, stride=2, blocks=3),
     FewInputs(gradient=True, rows=8),
-    FewInputs(gradient=True, rows=16, blocks=3),
+    FewInputs(gradient=True, stride=2, rows=8, blocks=3),
     FewInputs(gradient=True, depth=3, rows=8, blocks=3),
     FewInputs(gradient=True, side=7, stride=2, rows=8, blocks=2),
 )
 FEW_OUTPUTS = (
-    FewOutputs(),
     FewOutputs(rows=4, channels=64),
+    FewOutputs(spread=2),
+    FewOutputs(side=7, spread=2, rows=4, waves_across=1, channels=64, blocks=3),
+)
+TRIALS = (
+    Depthwise(vector=4, blocks=3),
+    Depthwise(columns=7, blocks=4),
+    Depthwise(columns=2, vector=4, blocks=4),
+    Depthwise(columns=2, vector=8, blocks=2),
+    Depthwise(depth=3, columns=7, blocks=2),
+    Depthwise(depth=3, blocks=3),
+    Depthwise(side=7, columns=2, blocks=3),
+    Depthwise(gradient=True, vector=4, blocks=3),
+    Depthwise(gradient=True, blocks=6),
+    Depthwise(gradient=True, columns=7, blocks=3),
+    Depthwise(gradient=True, depth=3, blocks=3),
+    Depthwise(gradient=True, depth=3, columns=7, blocks=2),
+    Grouped(spread=0, rows=4, blocks=5),
+    Grouped(spread=0, rows=14, blocks=2),
+    Grouped(gradient=True, rows=7),
+    Grouped(gradient=True, rows=14, blocks=2),
+    FewInputs(rows=2, blocks=6),
+    FewInputs(gradient=True, rows=16, blocks=3),
+    FewOutputs(),
     FewOutputs(rows=4, blocks=6),
     FewOutputs(side=7, spread=2, channels=64, blocks=2),
-    FewOutputs(side=7, spread=2, rows=4, waves_across=1, channels=64, blocks=3),
 )
 
 KERNEL_SETS = (
-    KernelSet("depthwise", DEPTHWISE, NVIDIA, HALF_DTYPES),
+    KernelSet("depthwise", DEPTHWISE, FAMILIES, HALF_DTYPES),
     KernelSet("grouped", GROUPED, MATRIX_FAMILIES, HALF_DTYPES),
     KernelSet("few_inputs", FEW_INPUTS, MATRIX_FAMILIES, HALF_DTYPES),
     KernelSet("few_outputs", FEW_OUTPUTS, MATRIX_FAMILIES, HALF_DTYPES),
+    KernelSet("direct_trials", TRIALS, (HOPPER,), ("bfloat16",)),
 )

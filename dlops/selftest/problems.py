@@ -127,10 +127,12 @@ _CONVS = (
     _Conv("3x3, whole tiles", (1, 64, 9, 15), 128, (3, 3), fusions=_SILU),
     _Conv("three inputs", (2, 3, 13, 18), 40, (3, 3), fusions=_SILU),
     _Conv("three outputs", (2, 32, 13, 18), 3, (3, 3)),
+    _Conv("three inputs, stride 2", (2, 3, 13, 18), 32, (3, 3), {"stride": 2}),
+    _Conv("three inputs, 3D", (1, 3, 4, 7, 18), 32, (3, 3, 3)),
     _Conv("7x7 stem", (1, 3, 21, 26), 64, (7, 7), {"stride": 2}),
     _Conv("1D, two groups", (2, 48, 37), 32, (5,), {"groups": 2}),
     *(_depthwise((2, 40, 11, 13), (side, side), s) for side in (3, 5, 7) for s in (1, 2)),
-    _depthwise((1, 24, 4, 7, 9), (3, 3, 3)),
+    *(_depthwise((1, 24, 4, 7, 9), (3, 3, 3), stride) for stride in (1, 2)),
     _depthwise((2, 24, 37), (4,)),
     *(_grouped(size, stride) for stride in (1, 2) for size in (2, 4, 8, 16, 32)),
 )

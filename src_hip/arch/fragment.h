@@ -5,7 +5,7 @@
 // share a row are told apart by their `part`.
 #pragma once
 
-#include "arch/matrix.h"
+#include "arch/operand.h"
 #include "element.h"
 
 namespace dlops::fragment {
@@ -13,9 +13,6 @@ namespace dlops::fragment {
 inline constexpr int kSize = 16;
 inline constexpr int kSums = kSize * kSize / kWaveSize;
 using Products = float[kSums];  // [kRowsPerLane][kRun]
-
-// The operand that gives the rows of the result, or its columns.
-enum class Side { rows, columns };
 
 // An LDS line holds the terms of one index, or one term of every index.
 enum class Lines { of_indices, of_terms };

@@ -17,10 +17,13 @@ struct DirectImage {
   i32 row_stride, column_stride, channel_stride;
   i32 frames, rows, columns, channels;
 
+  DLOPS_SHARED_CODE i64 offset_of(Corner corner, i32 channel) const {
+    return corner.sample * sample_stride + corner.frame * frame_stride +
+           i64{corner.row} * row_stride + i64{corner.column} * column_stride +
+           i64{channel} * channel_stride;
+  }
   DLOPS_SHARED_CODE char* at(Corner corner, i32 channel) const {
-    return data + (corner.sample * sample_stride + corner.frame * frame_stride +
-                   i64{corner.row} * row_stride + i64{corner.column} * column_stride +
-                   i64{channel} * channel_stride);
+    return data + offset_of(corner, channel);
   }
   DLOPS_SHARED_CODE bool has_row(i32 row) const { return u32(row) < u32(rows); }
   DLOPS_SHARED_CODE bool has_column(i32 column) const { return u32(column) < u32(columns); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "activation.h"
+#include "arch/predicated.h"
 #include "conv/direct/args.h"
 #include "conv/reduce_partials.h"
 #include "element.h"
@@ -39,37 +40,48 @@ struct DepthwiseThread {
   }
 };
 
-// `kCount` columns of successive rows, loaded one row ahead of their use.
+// `kCount` neighbouring pixels of one row, which moves down an image.
 template <class T, int kVector, int kCount>
-struct RowReader {
-  const char* next_row;
-  i32 row, column;
-  bool wanted;
-  // Columns outside the image are never loaded, and so keep these zeros.
-  Vector<T, kVector> loaded[kCount] = {};
+struct RowCursor {
+  i64 offset;
+  u32 inside;  // a bit for each pixel that the image's width has
 
   DLOPS_DEVICE void start(const DirectImage& image, Corner corner, i32 channel, bool active) {
-    next_row = image.at(corner, channel);
-    row = corner.row;
-    column = corner.column;
-    wanted = active && corner.frame >= 0;
+    const i32 first = min_of(max_of(-corner.column, 0), kCount);
+    const i32 end = min_of(max_of(image.columns - corner.column, first), kCount);
+    offset = image.offset_of(corner, channel);
+    inside = active && corner.frame >= 0 ? (1u << end) - (1u << first) : 0;
+    keep(inside);
   }
 
-  DLOPS_DEVICE void fetch(const DirectImage& image, i32 end_row, int step) {
-    if (row >= 0 && row < end_row) {
-      DLOPS_UNROLL
-      for (int at = 0; at < kCount; ++at) {
-        const char* from = next_row + i64{at} * image.column_stride;
-        if (wanted && image.has_column(column + at)) {
-          loaded[at] = load_vector<kVector>(reinterpret_cast<const T*>(from));
-        }
-      }
-    } else {
-      DLOPS_UNROLL
-      for (int at = 0; at < kCount; ++at) loaded[at] = {};
+  // Calls `visit(index, address, 0 unless the pixel exists)`.
+  template <class Visit>
+  DLOPS_DEVICE void each(const DirectImage& image, bool has_row, const Visit& visit) const {
+    u32 present = has_row ? inside : 0;
+    keep(present);
+    char* first = image.data + offset;
+    DLOPS_UNROLL
+    for (int at = 0; at < kCount; ++at) {
+      visit(at, reinterpret_cast<T*>(first + u32(at * image.column_stride)), present & 1u << at);
     }
-    row += step;
-    next_row += i64{step} * image.row_stride;
+  }
+
+  DLOPS_DEVICE void move(const DirectImage& image, int rows) {
+    offset += u32(rows * image.row_stride);
+    keep(offset);
+  }
+};
+
+// Loads each row one step ahead of its use.
+template <class T, int kVector, int kCount>
+struct RowReader : RowCursor<T, kVector, kCount> {
+  Vector<T, kVector> loaded[kCount];
+
+  DLOPS_DEVICE void fetch(const DirectImage& image, bool has_row, int step) {
+    this->each(image, has_row, [&](int at, const T* from, u32 exists) {
+      loaded[at] = load_vector_if<kVector>(exists, from);
+    });
+    this->move(image, step);
   }
 
   DLOPS_DEVICE void take(float (&values)[kCount][kVector]) const {
@@ -88,7 +100,12 @@ struct DepthwiseInput {
   static constexpr int kReaders = Config::depth * kStride, kVector = Config::vector;
 
   RowReader<typename Config::T, kVector, Thread::kInputs> readers[kReaders];
-  i32 first_step, end_step, end_row;  // steps outside these would bring only padding
+  i32 first_step, end_step;  // steps outside these would bring only padding
+  i32 row, end_row;          // the first that is being loaded, and the end of those needed
+
+  DLOPS_DEVICE void fetch(const DirectImage& x, int reader) {
+    readers[reader].fetch(x, u32(row + reader % kStride) < u32(end_row), kStride);
+  }
 
   // `may_skip` says how many steps of padding at the top the caller can do without.
   DLOPS_DEVICE DepthwiseInput(const DirectImage& x, const DirectTiling& tiling,
@@ -97,13 +114,15 @@ struct DepthwiseInput {
     end_row = min_of(x.rows, top + ((output_rows - 1) * kStride + kSide - 1) / kSpread + 1);
     first_step = min_of(max_of(-top, 0) / kStride, may_skip);
     end_step = ceil_div(end_row - top, kStride);
+    end_row = max_of(end_row, 0);
+    row = top + first_step * kStride;
     DLOPS_UNROLL
     for (int reader = 0; reader < kReaders; ++reader) {
       Corner corner = tiling.input_corner(thread.corner, kStride, reader / kStride, x);
-      corner.row = top + first_step * kStride + reader % kStride;
+      corner.row = row + reader % kStride;
       corner.column /= kSpread;
       readers[reader].start(x, corner, thread.channel, thread.active);
-      readers[reader].fetch(x, end_row, kStride);
+      fetch(x, reader);
     }
   }
 
@@ -111,11 +130,12 @@ struct DepthwiseInput {
   // output rows back from the newest that the step reaches.
   template <class Use>
   DLOPS_DEVICE void step(const DirectImage& x, const Use& use) {
+    row += kStride;
     DLOPS_UNROLL
     for (int reader = 0; reader < kReaders; ++reader) {
       float values[Thread::kInputs][kVector];
       readers[reader].take(values);
-      readers[reader].fetch(x, end_row, kStride);
+      fetch(x, reader);
       DLOPS_UNROLL
       for (int width = 0; width < kSide; ++width) {
         DLOPS_UNROLL
@@ -143,6 +163,7 @@ struct Depthwise {
   static constexpr int kVector = Config::vector, kColumns = Config::columns, kSide = Config::side;
   static constexpr int kTaps = Thread::kTaps, kRing = Thread::kRing, kSpread = Config::spread;
   static constexpr int kValues = kColumns * kVector;
+  using Cursor = RowCursor<T, kVector, kColumns>;
   static_assert(kColumns % kSpread == 0 && kRing >= kSpread);
 
   struct Shared {
@@ -163,28 +184,27 @@ struct Depthwise {
     for (int at = 0; at < kRing * kValues; ++at)
       sums[at / kValues][at % kValues] = bias[at % kVector];
 
-    const auto age_sums = [&] {
+    // The first step finishes rows above the strip, which are not stored.
+    Corner corner = thread.corner;
+    corner.row += input.first_step * kSpread - (kRing - 1);
+    const i32 first_row = max_of(thread.corner.row, 0), end_row = thread.corner.row + rows;
+    Cursor out, residual;
+    out.start(args.out, corner, thread.channel, true);
+    residual.start(args.residual, corner, thread.channel, true);
+    DLOPS_NO_UNROLL
+    for (i32 row = corner.row; row < end_row;) {
       DLOPS_UNROLL
       for (int at = kRing * kValues - 1; at >= 0; --at) {
         const int age = at / kValues, value = at % kValues;
         sums[age][value] = age < kSpread ? bias[at % kVector] : sums[age - kSpread][value];
       }
-    };
-    DLOPS_NO_UNROLL
-    for (i32 step = input.first_step; step * kSpread - (kRing - 1) < rows; ++step) {
-      if (step < input.end_step) {
-        age_sums();
-        input.step(args.x, [&](int tap, int age, int column, int channel, float value) {
-          float& sum = sums[age][column * kVector + channel];
-          sum = fused_multiply_add(value, filter[tap][channel], sum);
-        });
-      } else {
-        age_sums();
-      }
+      input.step(args.x, [&](int tap, int age, int column, int channel, float value) {
+        float& sum = sums[age][column * kVector + channel];
+        sum = fused_multiply_add(value, filter[tap][channel], sum);
+      });
       DLOPS_UNROLL
-      for (int age = kRing - kSpread; age < kRing; ++age) {
-        const i32 row = step * kSpread - age;
-        if (row >= max_of(0, -thread.corner.row) && row < rows) store(args, thread, row, sums[age]);
+      for (int age = kRing - 1; age >= kRing - kSpread; --age, ++row) {
+        store(args, out, residual, row >= first_row && row < end_row, sums[age]);
       }
     }
   }
@@ -218,32 +238,25 @@ struct Depthwise {
     }
   }
 
-  DLOPS_DEVICE static void store(const Args& args, const Thread& thread, i32 row,
+  DLOPS_DEVICE static void store(const Args& args, Cursor& out, Cursor& residual, bool has_row,
                                  float (&values)[kValues]) {
-    Corner corner = thread.corner;
-    corner.row += row;
-    const auto each_column = [&](const DirectImage& image, const auto& visit) {
-      char* first = image.at(corner, thread.channel);
-      DLOPS_UNROLL
-      for (int column = 0; column < kColumns; ++column) {
-        T* at = reinterpret_cast<T*>(first + i64{column} * image.column_stride);
-        visit(column * kVector, at, args.out.has_column(corner.column + column));
-      }
-    };
-    if (args.residual.data != nullptr) {
-      each_column(args.residual, [&](int first, const T* from, bool inside) {
-        const auto residual = inside ? load_vector<kVector>(from) : typename Thread::Channels{};
+    // Backward-data, the only direction that spreads its input, has neither of these.
+    if (kSpread == 1 && args.residual.data != nullptr) {
+      residual.each(args.residual, has_row, [&](int column, const T* from, u32 exists) {
+        const auto addend = load_vector_if<kVector>(exists, from);
         DLOPS_UNROLL
-        for (int at = 0; at < kVector; ++at) values[first + at] += residual[at];
+        for (int at = 0; at < kVector; ++at) values[column * kVector + at] += addend[at];
       });
+      residual.move(args.residual, 1);
     }
     if constexpr (kSpread == 1) activate_all(args.activation, values);
-    each_column(args.out, [&](int first, T* to, bool inside) {
+    out.each(args.out, has_row, [&](int column, T* to, u32 exists) {
       float pixel[kVector];
       DLOPS_UNROLL
-      for (int at = 0; at < kVector; ++at) pixel[at] = values[first + at];
-      if (inside) store_vector(to, Thread::Channels::rounded(pixel));
+      for (int at = 0; at < kVector; ++at) pixel[at] = values[column * kVector + at];
+      store_vector_if(exists, to, Thread::Channels::rounded(pixel));
     });
+    out.move(args.out, 1);
   }
 };
 
@@ -263,11 +276,10 @@ struct DepthwiseGradient {
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     const Thread thread(args.tiling, args.slabs, args.dy.channels);
     const i32 rows = min_of(args.tiling.tile_rows, args.dy.rows - thread.corner.row);
-    const i32 end_row = thread.corner.row + rows;
     DepthwiseInput<Config> input(args.x, args.tiling, thread, rows, 0);
     RowReader<typename Config::T, kVector, kColumns> dy;
     dy.start(args.dy, thread.corner, thread.channel, thread.active);
-    dy.fetch(args.dy, end_row, 1);
+    dy.fetch(args.dy, true, 1);
 
     float sums[kTaps][kVector] = {}, recent[kRing][kColumns][kVector] = {};
     DLOPS_NO_UNROLL
@@ -280,7 +292,7 @@ struct DepthwiseGradient {
         }
       }
       dy.take(recent[0]);
-      dy.fetch(args.dy, end_row, 1);
+      dy.fetch(args.dy, step + 1 < rows, 1);
       input.step(args.x, [&](int tap, int age, int column, int channel, float value) {
         float& sum = sums[tap][channel];
         sum = fused_multiply_add(value, recent[age][column][channel], sum);

@@ -33,14 +33,14 @@ struct ThinTile {
     for (int round = 0; round < kRounds; ++round) {
       const u32 at = round * kDirectThreads + thread_index();
       const u32 row = at / kColumns, column = at % kColumns;
-      const bool inside = (at < kPixels) & image.has_row(corner.row + row) &
+      const bool inside = at < kPixels && image.has_row(corner.row + row) &&
                           image.has_column(corner.column + column);
       const u32 offset = row * image.row_stride + column * image.column_stride;
       DLOPS_UNROLL
       for (int channel = 0; channel < 4; ++channel) {
         const u32 from = offset + channel * u32(image.channel_stride);
         values[round][channel] =
-            load_or_zero<2>(base, inside & (channel < image.channels) ? from : kNowhere).word[0];
+            load_or_zero<2>(base, inside && channel < image.channels ? from : kNowhere).word[0];
       }
     }
     DLOPS_UNROLL

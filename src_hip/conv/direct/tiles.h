@@ -4,6 +4,7 @@
 
 #include "activation.h"
 #include "arch/fragment.h"
+#include "arch/predicated.h"
 #include "conv/direct/args.h"
 
 namespace dlops {
@@ -11,7 +12,6 @@ namespace dlops {
 using fragment::Lines;
 using fragment::Operand;
 using fragment::Products;
-using fragment::Side;
 
 inline constexpr int kDirectThreads = DirectSlabs::kWaves * kWaveSize;
 
@@ -30,22 +30,36 @@ struct WideTile {
   // Starts the copies. What lies outside the image, or past `channels`, becomes zeros.
   DLOPS_DEVICE void stage(const DirectImage& image, Corner corner, i32 first_channel, i32 channels,
                           u32 spread = 0) {
-    constexpr int kPixels = kRows * kColumns, kPixelsAtOnce = kDirectThreads / kChunks;
+    constexpr int kAtOnce = kDirectThreads / kChunks, kSpare = kColumns % kAtOnce;
     static_assert(kDirectThreads % kChunks == 0);
-    const u32 chunk = thread_index() % kChunks;
+    const u32 chunk = thread_index() % kChunks, place = thread_index() / kChunks;
     const Corner origin{corner.sample, corner.frame, corner.row >> spread, corner.column >> spread};
     const char* base = image.at(origin, first_channel);
     const bool has_channels = i32(8 * chunk) < min_of(channels, image.channels - first_channel);
+    const auto along = [&](i32 first, u32 index, i32 extent, i32 stride) {
+      const i32 at = first + index, source = at >> spread;
+      const bool exists = !(at & spread) & (u32(source) < u32(extent));
+      return exists ? u32(source - (first >> spread)) * stride : kNowhere;
+    };
+    const auto copy = [&](u32 row, u32 column) {
+      const u32 down = along(corner.row, row, image.rows, image.row_stride);
+      const u32 across = has_channels
+                             ? along(corner.column, column, image.columns, image.column_stride)
+                             : kNowhere;
+      fragment::stage(bytes + (row * kColumns + column) * kPitch + 16 * chunk, base,
+                      down == kNowhere ? kNowhere : down + (across + 16 * chunk));
+    };
+    // While a thread keeps its column, each copy costs only a few instructions.
     DLOPS_UNROLL
-    for (int first = 0; first < kPixels; first += kPixelsAtOnce) {
-      const u32 pixel = first + thread_index() / kChunks;
-      const i32 row = corner.row + pixel / kColumns, column = corner.column + pixel % kColumns;
-      const bool inside = has_channels & !((row | column) & spread) & image.has_row(row >> spread) &
-                          image.has_column(column >> spread);
-      const u32 offset = u32((row >> spread) - origin.row) * image.row_stride +
-                         u32((column >> spread) - origin.column) * image.column_stride + 16 * chunk;
-      if (first + kPixelsAtOnce <= kPixels || pixel < kPixels) {
-        fragment::stage(bytes + pixel * kPitch + 16 * chunk, base, inside ? offset : kNowhere);
+    for (int first = 0; first < kColumns - kSpare; first += kAtOnce) {
+      DLOPS_UNROLL
+      for (int row = 0; row < kRows; ++row) copy(row, first + place);
+    }
+    if constexpr (kSpare > 0) {
+      DLOPS_UNROLL
+      for (int first = 0; first < kRows * kSpare; first += kAtOnce) {
+        const u32 pixel = first + place;
+        if (pixel < kRows * kSpare) copy(pixel / kSpare, kColumns - kSpare + pixel % kSpare);
       }
     }
   }
@@ -130,8 +144,8 @@ struct WideOutputs {
         const i32 column = fragment::row(which);
         const bool inside =
             (corner.row + row < args.out.rows) & (corner.column + column < args.out.columns);
-        T* pixel = reinterpret_cast<T*>(first + i64{column} * image.column_stride +
-                                        i64{row} * image.row_stride);
+        T* pixel = reinterpret_cast<T*>(first +
+                                        u32(column * image.column_stride + row * image.row_stride));
         DLOPS_UNROLL
         for (int from = 0; from < kLaneChannels; from += kVector) {
           const auto sum = [&](int index) -> float& {
@@ -144,7 +158,7 @@ struct WideOutputs {
     if (args.bias.data != nullptr) add_bias(args.bias, channel, end);
     if (args.residual.data != nullptr) {
       each_vector(args.residual, [&](const T* from, bool inside, const auto& sum) {
-        const auto residual = inside ? load_vector<kVector>(from) : Vector<T, kVector>{};
+        const auto residual = load_vector_if<kVector>(inside, from);
         DLOPS_UNROLL
         for (int index = 0; index < kVector; ++index) sum(index) += residual[index];
       });
@@ -154,7 +168,7 @@ struct WideOutputs {
       float values[kVector];
       DLOPS_UNROLL
       for (int index = 0; index < kVector; ++index) values[index] = sum(index);
-      if (inside) store_vector(to, Vector<T, kVector>::rounded(values));
+      store_vector_if(inside, to, Vector<T, kVector>::rounded(values));
     });
   }
 
@@ -191,8 +205,7 @@ struct WideOutputs {
       for (int at = 0; at < kAll; ++at) flat(at) = activate<Activation::relu>(flat(at));
       return;
     }
-    constexpr int kAtOnce = 8;
-    static_assert(kAll % kAtOnce == 0);
+    constexpr int kAtOnce = fragment::kSums;
     DLOPS_NO_UNROLL
     for (int round = 0; round < kAll / kAtOnce; ++round) {
       float values[kAtOnce];
