@@ -1,6 +1,5 @@
 """libdlops' HIP and CUDA layers, driven through the stand-in libraries."""
 
-import ctypes
 import json
 import subprocess
 import sys
@@ -15,10 +14,7 @@ from host_model import build
 from support import unavailable
 
 import dlops
-from dlops import _core
-from dlops.kernelsets import TARGETS
 
-AMD_TARGETS = [name for name, target in TARGETS.items() if target.family.vendor == "amd"]
 DATA = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
 
@@ -58,23 +54,12 @@ def copy_on(device):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-@pytest.mark.model
-@pytest.mark.parametrize("arch", AMD_TARGETS)
-def test_each_amd_gpu_is_given_its_own_code_object(arch):
-    device = open_device(arch)
-    with device.stand_in.launches() as launches:
-        assert (device.get(dlops.copy(device.put(DATA))) == DATA).all()
-    image, _ = _core.kernel_image("copy", arch)
-    (launch,) = launches
-    assert ctypes.string_at(launch.image, len(image)) == image
-    assert f"amdgcn-amd-amdhsa--{arch}".encode() in image
-
-
 def test_an_image_is_loaded_once(each_vendor):
-    with each_vendor.stand_in.launches() as launches:
-        for size in (3, 300, 3000):
-            dlops.copy(each_vendor.put(np.zeros(size, np.float32)))
-    assert each_vendor.stand_in.loads.count((launches[0].device, launches[0].image)) == 1
+    dlops.copy(each_vendor.put(DATA))
+    loads = each_vendor.stand_in.library.stand_in_loads()
+    for size in (31, 317, 3163):
+        dlops.copy(each_vendor.put(np.zeros(size, np.float32)))
+    assert each_vendor.stand_in.library.stand_in_loads() == loads > 0
 
 
 def test_a_launch_has_its_stream_and_aligned_arguments(each_vendor):

@@ -73,6 +73,7 @@ class _Conv:
     geometry: dict[str, Any] = field(default_factory=dict)
     fusions: dict[str, Any] = field(default_factory=dict)  # of the forward direction
     channels_last: bool = True
+    filters_last: bool = False  # the weight is HWIO in memory
 
     def problems(self, dtype: str) -> Iterator[Problem]:
         source = _Source(self.title, dtype, self.channels_last)
@@ -80,6 +81,8 @@ class _Conv:
         weight_shape = (self.filters, self.x[1] // geometry.get("groups", 1), *self.window)
         x = source.tensor(self.x)
         weight = source.tensor(weight_shape, float(np.prod(weight_shape[1:])) ** -0.5)
+        if self.filters_last:
+            weight = np.moveaxis(np.moveaxis(weight, (1, 0), (-2, -1)).copy(), (-2, -1), (1, 0))
         dy = source.tensor(shapes.conv(self.x, weight_shape, **geometry))
         forward = {"x": x, "weight": weight, "bias": source.tensor([self.filters]), **geometry}
         if self.fusions.get("activation"):
@@ -125,6 +128,8 @@ _CONVS = (
     ),
     _Conv("1x1", (3, 128, 5, 9), 72, (1, 1), fusions={"activation": "gelu"}),
     _Conv("3x3, whole tiles", (1, 64, 9, 15), 128, (3, 3), fusions=_SILU),
+    _Conv("3x3, HWIO", (2, 72, 9, 15), 136, (3, 3), fusions=_SILU, filters_last=True),
+    _Conv("1x3x3, DHWIO", (1, 64, 2, 7, 9), 64, (1, 3, 3), filters_last=True),
     _Conv("three inputs", (2, 3, 13, 18), 40, (3, 3), fusions=_SILU),
     _Conv("three outputs", (2, 32, 13, 18), 3, (3, 3)),
     _Conv("three inputs, stride 2", (2, 3, 13, 18), 32, (3, 3), {"stride": 2}),

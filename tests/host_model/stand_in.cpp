@@ -1,6 +1,6 @@
 // A stand-in for the HIP runtime or, with -DSTAND_IN_CUDA, the CUDA driver.
 //
-// Work is done at once, in the calling thread. Loads, launches and waits go to the hooks, which
+// Work is done at once, in the calling thread. Launches and waits go to the hooks, which
 // stand_in.py sets. The rules that a real library enforces on its caller are enforced here too.
 #include <atomic>
 #include <chrono>
@@ -25,8 +25,8 @@ using namespace dlops::driver;
 
 namespace {
 
-constexpr Status kInvalidValue = 1, kInvalidDevice = 101, kNoCodeForGpu = 209,
-                 kInvalidContext = 201, kLaunchFailed = 719, kRefusedInCapture = 900;
+constexpr Status kInvalidValue = 1, kInvalidDevice = 101, kInvalidContext = 201,
+                 kLaunchFailed = 719, kRefusedInCapture = 900;
 
 struct Gpu {
   std::string architecture;
@@ -56,9 +56,9 @@ struct Launch {
   const void* arguments;
 };
 
-// A hook that returns false has called stand_in_explain.
+// A launch hook that returns false has called stand_in_explain. Loads have no hook: libdlops makes
+// them under a lock, where waiting for the GIL could deadlock.
 struct Hooks {
-  bool (*load)(int device, const void* image);
   bool (*launch)(const Launch*);
   void (*wait)(Handle waiter, Handle other);
 };
@@ -76,6 +76,7 @@ using Graph = std::vector<Node>;
 
 std::vector<Gpu>& gpus = *new std::vector<Gpu>;
 Hooks hooks;
+std::atomic<int> loads;
 std::mutex captures_mutex;
 std::map<Handle, Graph> captures;
 std::atomic<int> strict_captures;  // those that forbid synchronising calls in every thread
@@ -161,6 +162,7 @@ void stand_in_add_gpu(const char* architecture, int compute_units, bool has_memo
 }
 void stand_in_set_hooks(const Hooks* new_hooks) { hooks = *new_hooks; }
 void stand_in_explain(const char* why) { explanation = why; }
+int stand_in_loads() { return loads; }
 int stand_in_current_device() { return device_stack.empty() ? -1 : device_stack.back(); }
 
 Status EITHER(cuInit, hipInit)(unsigned) { return gpus.empty() ? kNoDevice : kSuccess; }
@@ -206,7 +208,7 @@ Status EITHER(cuDeviceGetAttribute, hipDeviceGetAttribute)(int* value, int which
 
 Status EITHER(cuModuleLoadData, hipModuleLoadData)(Handle* module, const void* image) {
   MAY_SYNCHRONISE;
-  if (!hooks.load(device_stack.back(), image)) return last_error = kNoCodeForGpu;
+  ++loads;
   return create(module, Module{device_stack.back(), image});
 }
 

@@ -1,4 +1,4 @@
-"""Loads a stand-in for the HIP runtime or the CUDA driver, and serves its loads and launches."""
+"""Loads a stand-in for the HIP runtime or the CUDA driver, and serves its launches."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dlops.kernelsets import TARGETS
 
-from . import build, machine
+from . import build, machine, metadata
 from .machine import Fault
 
 
@@ -49,18 +49,19 @@ class Launch:
     arguments: int  # their address, valid during the callback
 
 
-_LoadHook = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int, ctypes.c_void_p)
 _LaunchHook = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(_Launch))
 _WaitHook = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Hooks(ctypes.Structure):
-    _fields_ = (("load", _LoadHook), ("launch", _LaunchHook), ("wait", _WaitHook))
+    _fields_ = (("launch", _LaunchHook), ("wait", _WaitHook))
 
 
 def run_on_model(launch):
     """What a launch does unless a test intercepts it."""
     family = TARGETS.get(launch.architecture, TARGETS["sm_80"]).family
+    if family.vendor == "amd":
+        metadata.check_launch(launch, family)
     kernel = machine.kernel(family, launch.symbol)
     if launch.block != (kernel.threads, 1, 1):
         raise Fault(f"a block of {launch.block} for a kernel of {kernel.threads} threads")
@@ -78,7 +79,6 @@ class StandIn:
         machine.library()
         self.vendor, self.gpus = vendor, list(gpus)
         self.library = ctypes.CDLL(build.stand_in_library(vendor))
-        self.loads = []  # (device, the address of the code object)
         self.waits = []  # (the stream that waits, the stream that it waits for)
         self._callback = run_on_model
         for gpu in self.gpus:
@@ -86,8 +86,7 @@ class StandIn:
                 gpu.architecture.encode(), gpu.compute_units, gpu.has_memory_pools
             )
         self._hooks = _Hooks(
-            _LoadHook(self._reporting(self._load)),
-            _LaunchHook(self._reporting(self._launch)),
+            _LaunchHook(self._launch),
             _WaitHook(lambda waiter, other: self.waits.append((waiter or 0, other or 0))),
         )
         self.library.stand_in_set_hooks(ctypes.byref(self._hooks))
@@ -115,9 +114,6 @@ class StandIn:
         finally:
             self._callback = outer
 
-    def _load(self, device, image):
-        self.loads.append((device, image))
-
     def _launch(self, pointer):
         raw = pointer.contents
         fields = {name: getattr(raw, name) for name, _ in raw._fields_}
@@ -127,19 +123,11 @@ class StandIn:
             "block": tuple(raw.block),
             "stream": raw.stream or 0,
         }
-        self._callback(Launch(architecture=self.architecture(raw.device), **fields))
-
-    def _reporting(self, hook):
-        """No exception can cross C, so its message goes back as the runtime's error."""
-
-        def call(*arguments):
-            try:
-                hook(*arguments)
-            except BaseException as error:
-                if not isinstance(error, Fault):
-                    traceback.print_exc(file=sys.stderr)
-                self.library.stand_in_explain(str(error).encode())
-                return False
-            return True
-
-        return call
+        try:
+            self._callback(Launch(architecture=self.architecture(raw.device), **fields))
+        except BaseException as error:  # none can cross C, so it becomes the runtime's error
+            if not isinstance(error, Fault):
+                traceback.print_exc(file=sys.stderr)
+            self.library.stand_in_explain(str(error).encode())
+            return False
+        return True
