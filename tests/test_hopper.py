@@ -1,0 +1,192 @@
+"""The TMA and wgmma kernels. They have no host model: only their planning runs without a card."""
+
+import numpy as np
+import pytest
+from conftest import REAL_VENDORS, open_device
+from support import DTYPES, assert_close, canaried, unavailable
+
+import dlops
+from dlops import reference
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request):
+    device = open_device(request.param) if "nvidia" in REAL_VENDORS else None
+    if device is None or device.arch != "sm_90a":
+        pytest.skip("TMA and wgmma need a Hopper card")
+    return device
+
+
+def channels_last(ndim):
+    return [0, *range(2, ndim), 1]
+
+
+def image(rng, shape, dtype, order=None):
+    """A cropped view whose pixels stay aligned, with NaN around it."""
+    margin = [1] * len(shape)
+    margin[1] = 8
+    values = rng.standard_normal(shape).astype(dtype)
+    return canaried(values, order or channels_last(len(shape)), margin)
+
+
+def weights(rng, shape, dtype):
+    """The same filters in OHWI and in HWIO memory: the two orders that TMA reads in place."""
+    values = (rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(dtype)
+    orders = channels_last(len(shape)), [*range(2, len(shape)), 1, 0]
+    return [canaried(values, order, 0) for order in orders]
+
+
+def wgmma_kernels(op, *args, **kwargs):
+    found = dlops.candidates(op, *args, **kwargs)
+    return [row.kernel for row in found if row.kernel.startswith("wgmma") and not row.declined]
+
+
+def registered(op, dtype):
+    suffix = {"float16": "_f16", "bfloat16": "_bf16"}[dtype]
+    names = (row.name for row in dlops.kernels(op, "sm_90a"))
+    return {name for name in names if name.startswith("wgmma") and name.endswith(suffix)}
+
+
+# x, weight, geometry
+PROBLEMS = {
+    "ragged": ((2, 72, 19, 23), (136, 72, 3, 3), {"padding": 1}),
+    "half_block": ((1, 96, 9, 70), (96, 96, 3, 3), {"padding": 1}),
+    "many_waves": ((3, 16, 150, 161), (16, 16, 3, 3), {"padding": 1}),
+    "pointwise": ((5, 128, 13, 11), (200, 128, 1, 1), {}),
+    "pointwise_strided": ((2, 64, 14, 15), (64, 64, 1, 1), {"stride": 2}),
+    "strided": ((2, 64, 29, 28), (72, 64, 3, 3), {"stride": 2, "padding": 1}),
+    "nine_phases": ((1, 32, 31, 26), (32, 32, 4, 5), {"stride": 3, "padding": 2}),
+    "dilated": ((2, 64, 20, 45), (64, 64, 3, 3), {"dilation": 6, "padding": 6}),
+    "uneven": ((2, 40, 12, 50), (48, 40, 2, 5), {"padding": [(0, 1), (3, 1)]}),
+    "wide_padding": ((2, 32, 6, 40), (32, 32, 3, 3), {"padding": 4}),
+    "grouped": ((2, 192, 11, 30), (64, 96, 3, 3), {"padding": 1, "groups": 2}),
+    "one_pixel": ((7, 64, 3, 3), (64, 64, 3, 3), {}),
+    "audio": ((2, 64, 700), (80, 64, 3), {"dilation": 9, "padding": 9}),
+    "video_valid": ((2, 32, 5, 22, 34), (40, 32, 3, 3, 3), {}),
+    "video_causal": ((1, 32, 4, 24, 40), (32, 32, 3, 3, 3), {"padding": [(2, 0), (1, 1), (1, 1)]}),
+    "video_strided": ((1, 32, 7, 12, 13), (32, 32, 3, 3, 3), {"stride": 2, "padding": 1}),
+}
+
+
+@pytest.fixture(params=PROBLEMS)
+def problem(request):
+    number = list(PROBLEMS).index(request.param)
+    return np.random.default_rng(number), ("float16", "bfloat16")[number % 2], *PROBLEMS[request.param]
+
+
+def each_output(device, kernels, template, expected):
+    """Gives each kernel a fresh copy of `template` to write, and then checks it."""
+    assert kernels
+    for kernel in kernels:
+        out = device.put(template)
+        yield kernel, out
+        try:
+            assert_close(device.get(out), expected)
+        except AssertionError as error:
+            raise AssertionError(f"{kernel}: {error}") from None
+
+
+def test_forward(hopper, problem):
+    rng, name, x_shape, weight_shape, geometry = problem
+    dtype, put, ran = DTYPES[name], hopper.put, set()
+    x, orders = image(rng, x_shape, dtype), weights(rng, weight_shape, dtype)
+    bias = rng.standard_normal(weight_shape[0]).astype(np.float32)
+    residual = image(rng, reference.conv(x, orders[0], **geometry).shape, dtype)
+    expected = reference.conv(x, orders[0], bias, residual=residual, activation="silu", **geometry)
+    for weight in orders:
+        args = put(x), put(weight), put(bias)
+        options = {"residual": put(residual), "activation": "silu", **geometry}
+        kernels = wgmma_kernels(dlops.conv, *args, **options)
+        for kernel, out in each_output(hopper, kernels, residual, expected):
+            dlops.conv(*args, **options, kernel=kernel, out=out)
+        ran.update(kernels)
+    assert ran == registered("conv", name)
+
+
+def test_backward_data(hopper, problem):
+    rng, name, x_shape, weight_shape, geometry = problem
+    dtype, ran = DTYPES[name], set()
+    x, orders = image(rng, x_shape, dtype), weights(rng, weight_shape, dtype)
+    dy = image(rng, reference.conv(x, orders[0], **geometry).shape, dtype)
+    expected = reference.conv_backward_data(dy, orders[0], x_shape, **geometry)
+    for weight in orders:
+        args = hopper.put(dy), hopper.put(weight), x_shape
+        kernels = wgmma_kernels(dlops.conv_backward_data, *args, **geometry)
+        for kernel, out in each_output(hopper, kernels, x, expected):
+            dlops.conv_backward_data(*args, **geometry, kernel=kernel, out=out)
+        ran.update(kernels)
+    assert ran == registered("conv_backward_data", name)
+
+
+@pytest.mark.parametrize("split_k", [None, 3])
+def test_backward_weight(hopper, problem, split_k):
+    rng, name, x_shape, weight_shape, geometry = problem
+    dtype = DTYPES[name]
+    x, orders = image(rng, x_shape, dtype), weights(rng, weight_shape, dtype)
+    dy = image(rng, reference.conv(x, orders[0], **geometry).shape, dtype)
+    expected = reference.conv_backward_weight(x, dy, weight_shape, **geometry)
+    args = hopper.put(x), hopper.put(dy), weight_shape
+    kernels = wgmma_kernels(dlops.conv_backward_weight, *args, **geometry)
+    assert set(kernels) == registered("conv_backward_weight", name)
+    template = orders[split_k is not None]
+    for kernel, out in each_output(hopper, kernels, template, expected):
+        dlops.conv_backward_weight(*args, **geometry, split_k=split_k, kernel=kernel, out=out)
+
+
+def test_residual_in_place_over_many_tiles(hopper):
+    rng, dtype = np.random.default_rng(0), DTYPES["float16"]
+    x, residual = (image(rng, (2, 32, 200, 190), dtype) for _ in range(2))
+    weight = weights(rng, (32, 32, 1, 1), dtype)[0]
+    args = hopper.put(x), hopper.put(weight)
+    expected = reference.conv(x, weight, residual=residual)
+    for kernel, out in each_output(hopper, wgmma_kernels(dlops.conv, *args), residual, expected):
+        dlops.conv(*args, residual=out, kernel=kernel, out=out)
+
+
+def test_a_nan_stays_in_its_sample(hopper):
+    rng, dtype = np.random.default_rng(0), DTYPES["bfloat16"]
+    x, weight = image(rng, (3, 64, 5, 60), dtype), weights(rng, (64, 64, 3, 3), dtype)[0]
+    x[1] = np.nan
+    args = hopper.put(x), hopper.put(weight)
+    expected = reference.conv(x, weight, padding=1)
+    kernels = wgmma_kernels(dlops.conv, *args, padding=1)
+    for kernel, out in each_output(hopper, kernels, x, expected):
+        dlops.conv(*args, padding=1, kernel=kernel, out=out)
+
+
+class TestPlanning:
+    @pytest.fixture(autouse=True)
+    def _needs_target(self):
+        if "sm_90a" not in dlops.info()["targets"]:
+            unavailable("DLOPS_TARGETS of this build lacks sm_90a")
+
+    @staticmethod
+    def tensor(shape, order=None):
+        order = order or channels_last(len(shape))
+        return np.empty([shape[axis] for axis in order], np.float16).transpose(np.argsort(order))
+
+    @pytest.mark.parametrize("weight_order", [(0, 2, 3, 1), (2, 3, 1, 0)])
+    def test_dense_layers_need_no_copy_and_no_scratch(self, weight_order):
+        x, weight = self.tensor((4, 128, 64, 64)), self.tensor((128, 128, 3, 3), weight_order)
+        for op, args in (
+            (dlops.conv, (x, weight)),
+            (dlops.conv_backward_data, (x, weight, x.shape)),
+        ):
+            plan = dlops.explain(op, *args, padding=1, arch="sm_90a")
+            assert plan.kernel.startswith("wgmma")
+            assert (plan.workspace_bytes, list(plan.copies)) == (0, [])
+
+    def test_only_a_channels_first_weight_is_packed(self):
+        x, weight = self.tensor((4, 128, 64, 64)), self.tensor((128, 128, 3, 3), (0, 1, 2, 3))
+        plan = dlops.explain(dlops.conv, x, weight, padding=1, arch="sm_90a")
+        assert plan.kernel.startswith("wgmma")
+        assert plan.workspace_bytes == weight.nbytes
+
+    @pytest.mark.parametrize(
+        "geometry",
+        [{"padding": 1, "padding_mode": "reflect"}, {"stride": 9}, {"dilation": 130, "padding": 130}],
+    )
+    def test_geometry_beyond_tma_goes_to_the_portable_loop(self, geometry):
+        x, weight = self.tensor((1, 64, 64, 64)), self.tensor((64, 64, 3, 3))
+        assert not wgmma_kernels(dlops.conv, x, weight, **geometry, arch="sm_90a")
+        assert dlops.explain(dlops.conv, x, weight, **geometry, arch="sm_90a").kernel.startswith("igemm")
