@@ -74,14 +74,14 @@ def problem(request):
     return np.random.default_rng(number), ("float16", "bfloat16")[number % 2], *PROBLEMS[request.param]
 
 
-def each_output(device, kernels, template, expected):
+def each_output(device, kernels, template, expected, magnitude=None):
     """Gives each kernel a fresh copy of `template` to write, and then checks it."""
     assert kernels
     for kernel in kernels:
         out = device.put(template)
         yield kernel, out
         try:
-            assert_close(device.get(out), expected)
+            assert_close(device.get(out), expected, magnitude=magnitude)
         except AssertionError as error:
             raise AssertionError(f"{kernel}: {error}") from None
 
@@ -129,7 +129,8 @@ def test_backward_weight(hopper, problem, split_k):
     kernels = wgmma_kernels(dlops.conv_backward_weight, *args, **geometry)
     assert set(kernels) == registered("conv_backward_weight", name)
     template = orders[split_k is not None]
-    for kernel, out in each_output(hopper, kernels, template, expected):
+    terms = reference.conv_backward_weight(np.abs(x), np.abs(dy), weight_shape, **geometry)
+    for kernel, out in each_output(hopper, kernels, template, expected, terms):
         dlops.conv_backward_weight(*args, **geometry, split_k=split_k, kernel=kernel, out=out)
 
 

@@ -122,14 +122,12 @@ class WgmmaBackwardWeight(Config):
 
 _TILES = (
     (128, 256, 1),
-    (128, 256, 2),
     (128, 208, 1),
     (128, 192, 1),
     (128, 192, 2),
     (128, 128, 1),
     (128, 64, 1),
     (64, 448, 1),
-    (64, 384, 1),
     (64, 256, 1),
     (64, 64, 1),
 )
@@ -150,7 +148,6 @@ KERNEL_SETS = [
             WgmmaBackwardWeight(128, 192),
             WgmmaBackwardWeight(128, 256),
             WgmmaBackwardWeight(128, 128),
-            WgmmaBackwardWeight(192, 192),
             WgmmaBackwardWeight(64, 192, column_groups=3),
             WgmmaBackwardWeight(64, 192, column_groups=2),
             WgmmaBackwardWeight(64, 64),

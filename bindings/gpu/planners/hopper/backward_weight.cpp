@@ -1,4 +1,5 @@
 // Plans src_hip/hopper/backward_weight.h.
+#include "gpu/planners/hopper/cost.h"
 #include "gpu/planners/hopper/tensor_map.h"
 #include "gpu/planners/reduce_partials.h"
 
@@ -28,26 +29,22 @@ bool storable(const View& dweight) { return dweight.vectors_along(kC, 2 * size_o
 // results repeat.
 void choose_splits(const ConvBackwardWeight& conv, const Instance& instance, const Device& device,
                    Launch& launch) {
-  constexpr double kLoadBytesPerCycle = 42, kBlockCycles = 5000;
+  constexpr double kStartCycles = 1500;
   constexpr i64 kMostWaves = 8;
   Args& args = launch.args;
   const double multiply = 2.0 * instance.knob("columns") * instance.knob("column_groups") *
                           instance.knob("tile_filters") / kBlockChannels;
-  const double step =
-      std::max(multiply, args.stage_bytes / kLoadBytesPerCycle) + 0.001 * args.stage_bytes;
-  const double read_seconds = device.memory_seconds(conv.x.bytes() + conv.dy.bytes());
+  const double step = step_cycles(multiply, line_overfetch(conv.x) * args.stage_bytes);
+  const double store = 5 * multiply;
   const i64 requested = std::min<i64>(knob_env("X_SPLIT", conv.split_k), args.steps);
   const i64 most = std::clamp<i64>(kMostWaves * device.compute_units / launch.tiles, 1, args.steps);
   for (i64 splits = requested ? requested : 1; splits <= (requested ? requested : most); ++splits) {
     const i64 waves = ceil_div(launch.tiles * splits, device.compute_units);
-    // Idle compute units leave power to the others, whose clock rises.
-    const double busy = 1.0 * launch.tiles * splits / (waves * device.compute_units);
-    const double cycles = waves * (ceil_div(args.steps, splits) * step + kBlockCycles);
-    const double compute = seconds_of_cycles(device, cycles) * std::max(0.83, 0.4 + 0.6 * busy);
+    const double cycles = waves * (ceil_div(args.steps, splits) * step + kStartCycles + store) *
+                          clock_factor(launch.tiles * splits, waves * device.compute_units);
     const bool has_partials = splits > 1 || !storable(conv.dweight);
-    const double pass =
-        has_partials ? device.memory_seconds(4.0 * splits * conv.dweight.elements()) : 0;
-    const double seconds = std::max(compute, read_seconds) + 0.05 * compute + pass;
+    const double written = has_partials ? 4.0 * splits * conv.dweight.elements() : 0;
+    const double seconds = launch_seconds(device, cycles, conv.x.bytes() + conv.dy.bytes() + written);
     const double partials_seconds =
         has_partials ? 2e-6 + reduce_partials_seconds(device, splits, conv.dweight.elements()) : 0;
     if (args.splits == 0 || seconds + partials_seconds < launch.seconds + launch.partials_seconds) {

@@ -1,6 +1,7 @@
 // Plans src_hip/hopper/conv.h: forward, and backward-data as its stride phases.
 #include <span>
 
+#include "gpu/planners/hopper/cost.h"
 #include "gpu/planners/hopper/tensor_map.h"
 #include "planning/conv_phases.h"
 
@@ -120,7 +121,6 @@ bool size_rings(const TileShape& tile, i64 pixel_stage_bytes, int taps_per_load,
   args.pixel_stage_bytes = pixel_stage_bytes;
   i64 best = 0;
   for (i64 pixel_stages = 2; pixel_stages <= kMaxStages; ++pixel_stages) {
-    if (knob_env("X_PS", 0) && knob_env("X_PS", 0) != pixel_stages) continue;  // EXPERIMENT
     const i64 left = tile.ring_bytes() - pixel_stages * pixel_stage_bytes;
     const i64 weight_stages = std::min<i64>(left / tile.weight_stage_bytes(), kMaxStages);
     const i64 lead = std::min((pixel_stages - 1) * taps_per_load, weight_stages - 1);
@@ -134,20 +134,18 @@ bool size_rings(const TileShape& tile, i64 pixel_stage_bytes, int taps_per_load,
 
 double tile_cycles(const TileShape& tile, const ConvForward& conv, const ConvArgs& args,
                    const Phase& phase) {
-  constexpr double kLoadBytesPerCycle = 42, kLoadLatency = 1300;
+  constexpr double kIssueCycles = 230, kLoadLatency = 1100;
   const double columns = tile.columns();
-  // Under 64 columns, reading the weights from shared memory takes longer than the multiply.
-  const double multiply = 8 * std::max(columns / 2, 20 + columns / 4);
-  const double bytes =
-      1.0 * phase.load_bytes / phase.taps_per_load + tile.weight_stage_bytes() / tile.cluster;
-  const double lead =
-      std::min((args.pixel_stages - 1) * phase.taps_per_load, args.weight_stages - 1);
-  const double step =
-      std::max({multiply, bytes / kLoadBytesPerCycle, kLoadLatency / lead}) + 0.001 * bytes;
+  const double bytes = line_overfetch(conv.x) *
+                       (1.0 * phase.load_bytes / phase.taps_per_load + tile.weight_stage_bytes() / tile.cluster);
+  const double lead = std::min((args.pixel_stages - 1) * phase.taps_per_load, args.weight_stages - 1);
+  const double least = std::max(kIssueCycles, kLoadLatency / lead);
+  const int half_blocks = ceil_div(args.in_channels, kBlockChannels / 2);
+  const double per_tap = half_blocks / 2 * step_cycles(std::max(4 * columns, least), bytes) +
+                         half_blocks % 2 * step_cycles(std::max(2 * columns, least), 0.75 * bytes);
   const double taps = mean_depth_taps(conv) * phase.filter.taps[1] * phase.filter.taps[2];
-  const double steps = taps * ceil_div(args.in_channels, kBlockChannels / 2) / 2;
-  const double epilogue = 400 + 3 * columns, store = 12 * columns;
-  return std::max(steps * step + epilogue, store);
+  const double epilogue = 150 + 2 * columns, store = 12 * columns;
+  return std::max(taps * per_tap + epilogue, store);
 }
 
 std::optional<Launch> plan_launch(std::span<const ConvForward> convs, bool reuse_rows,
@@ -192,7 +190,7 @@ std::optional<Launch> plan_launch(std::span<const ConvForward> convs, bool reuse
     memory.weight = weight_map(device, conv.weight, tile.transposed ? kK : kC, args, phase);
     if (!memory.x->encodable() || !memory.weight->encodable()) return {};
   }
-  if (!size_rings(tile, round_up(largest_load, knob_env("X_ALIGN", 1024)), most_taps_per_load,
+  if (!size_rings(tile, round_up(largest_load, 1024), most_taps_per_load,
                   args))
     return {};
   args.tiles = tiles;
@@ -206,7 +204,9 @@ std::optional<Launch> plan_launch(std::span<const ConvForward> convs, bool reuse
     launch.cycles += (waves_so_far - waves) * tile_cycles(tile, convs[number], args, phase);
     waves = waves_so_far;
   }
-  launch.cycles += 10 * tile.columns();  // nothing hides the last tile's stores
+  // Nothing hides the last tile's stores, or the start of a cluster.
+  launch.cycles += 20 * tile.columns() + (tile.cluster > 1 ? 4000 : 0);
+  launch.cycles *= clock_factor(tiles, waves * (device.compute_units / tile.cluster));
   return launch;
 }
 
@@ -228,9 +228,7 @@ Declined launch_phases(std::vector<ConvForward> phases, Builder& builder) {
     double bytes =
         common.x.bytes() + common.weight.bytes() + (common.residual ? common.out.bytes() : 0);
     for (const ConvForward& conv : convs) bytes += conv.out.bytes();
-    const double seconds =
-        std::max(seconds_of_cycles(device, best->cycles), device.memory_seconds(bytes)) +
-        0.05 * seconds_of_cycles(device, best->cycles);
+    const double seconds = launch_seconds(device, best->cycles, bytes);
     builder.launch("conv", {i64{best->args.clusters} * tile.cluster}, seconds, best->args,
                    [phases = best->phases, bias = common.bias, residual = common.residual.buffer](
                        ConvArgs& args, const RunContext& context) {

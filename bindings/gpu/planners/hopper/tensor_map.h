@@ -26,6 +26,7 @@ class MapSpec {
   void* encoder_ = nullptr;
   Buffer buffer_;
   u32 rank_ = 0;
+  int promote_ = 2;
   u64 extent_[5] = {};
   i64 stride_bytes_[5] = {};
   u32 step_[5] = {1, 1, 1, 1, 1};
@@ -51,9 +52,6 @@ struct WalkPlan {
 // Empty if the engine cannot walk this geometry.
 std::optional<WalkPlan> plan_walk(const View& x, const View& weight, const View& out,
                                   const ConvGeometry& geometry, bool reuse_rows);
-
-// Time at the rate that the tensor cores sustain under the card's power limit.
-double seconds_of_cycles(const Device& device, double cycles);
 
 inline constexpr const char* kBeyondTma = "its sizes, strides, dilation or padding are beyond TMA";
 inline constexpr const char* kUnalignedPixels =
