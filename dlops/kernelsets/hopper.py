@@ -64,6 +64,9 @@ class WgmmaConv(Config):
         suffix = "_pair" * (self.cluster == 2) + "_t" * self.transposed
         return f"wgmma_{self.tile_channels}x{self.tile_pixels}{suffix}"
 
+    def knobs(self, family: Family, dtype: str) -> dict[str, int]:
+        return super().knobs(family, dtype) | {"phases": 4 if self.transposed else 1}
+
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         threads = 3 * WARPGROUP_THREADS
         return (Entry("conv", "hopper::Conv", threads, family.lds_per_block, cluster=self.cluster),)

@@ -80,6 +80,6 @@ TARGETS = {
         Target("sm_80", AMPERE, "compute_80", 108, 1.4, 1700, 40 * MIB, 512),
         # PTX, which the driver compiles for cards newer than Hopper.
         Target("compute_80", AMPERE, "compute_80", 148, 1.9, 1800, 64 * MIB, 512),
-        Target("sm_90a", HOPPER, "compute_90a", 132, 1.7, 3000, 50 * MIB, 512),
+        Target("sm_90a", HOPPER, "compute_90a", 132, 1.7, 4200, 50 * MIB, 512),
     )
 }

@@ -52,10 +52,7 @@ struct Phase {
   OutputView out;
 };
 
-struct ConvArgs {
-  static constexpr int kMaxPhases = 4;
-
-  Phase phase[kMaxPhases];
+struct ConvCommon {
   OutputView residual;
   ChannelVector bias;
   Activation activation;
@@ -65,6 +62,15 @@ struct ConvArgs {
   u32 tiles, clusters;
   u32 weight_stages, pixel_stages, pixel_stage_bytes;
 };
+
+// Long arguments slow a launch, so only the instances that backward-data uses hold several phases.
+// The phases come last: the arguments for few are the start of those for more.
+template <int kPhases>
+struct ConvArgsOf : ConvCommon {
+  Phase phase[kPhases];
+};
+inline constexpr int kMaxPhases = 4;
+using ConvArgs = ConvArgsOf<kMaxPhases>;
 
 // The product's rows are filters. Its columns come in blocks of 64 channels of one tap.
 struct BackwardWeightArgs {

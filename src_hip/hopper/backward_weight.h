@@ -30,9 +30,10 @@ struct BackwardWeight {
   struct Tile {
     u32 first_load, loads;
     u32 first_filter, group, split;
+    u32 first_step, end_step;
   };
 
-  // The splits take turns at the steps, so all blocks read the same part of memory at one time.
+  // Neighbouring blocks read the same pixels, so each is fetched from memory once.
   static DLOPS_DEVICE Tile own_tile(const Args& args) {
     u32 index = block_x();
     Tile tile;
@@ -42,6 +43,9 @@ struct BackwardWeight {
     tile.first_filter = args.filter_tiles.peel(index) * Config::tile_filters;
     tile.group = args.groups.peel(index);
     tile.split = index;
+    const u32 share = args.steps / args.splits, longer = args.steps % args.splits;
+    tile.first_step = index * share + min_of(index, longer);
+    tile.end_step = tile.first_step + share + (index < longer);
     return tile;
   }
 
@@ -67,7 +71,7 @@ struct BackwardWeight {
       for (int axis = 0; axis < 3; ++axis) columns[load].tap[axis] *= args.filter.dilation[axis];
     }
     const int filter = tile.group * args.out_channels + tile.first_filter;
-    for (u32 step = tile.split; step < args.steps; step += args.splits, ring.advance()) {
+    for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
       const Pixel output = pixel_at(args.walk, step * Args::kStepPixels);
       const Pixel input = input_of(args.walk, output);
       ring.begin_fill(kFilterBlocks * kBlockBytes + tile.loads * args.load_bytes);
@@ -123,7 +127,7 @@ struct BackwardWeight {
     pin(sums);
     u32 held = 0;
     DLOPS_NO_UNROLL
-    for (u32 step = tile.split; step < args.steps; step += args.splits, ring.advance()) {
+    for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
       ring.await_fill();
       const u64 a = operand_at(ring.data() + filter_block * kBlockBytes);
       const u64 b = operand_at(ring.data() + x_offset, args.block_pitch);

@@ -16,7 +16,7 @@ namespace dlops::hopper {
 template <class Config>
 struct Conv {
   using T = typename Config::T;
-  using Args = ConvArgs;
+  using Args = ConvArgsOf<Config::phases>;
   static constexpr bool kWaitsForStream = true;
 
   static constexpr int kWarpgroups = 2, kStoreWarps = 3;
@@ -55,7 +55,7 @@ struct Conv {
   // The blocks of a cluster take neighbouring pixels, and share each load of weights.
   static DLOPS_DEVICE Tile tile_at(const Args& args, u32 index) {
     int number = 0;
-    while (index >= args.phase[number].end_tile) ++number;
+    while (number + 1 < Config::phases && index >= args.phase[number].end_tile) ++number;
     if (number > 0) index -= args.phase[number - 1].end_tile;
     const Phase& phase = args.phase[number];
     const u32 channel = args.channel_tiles.peel(index) * Config::tile_channels;

@@ -6,11 +6,6 @@
 namespace dlops::hopper {
 namespace {
 
-int knob_env(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}  // EXPERIMENT
-
 using Args = BackwardWeightArgs;
 constexpr int kLeastChannels = 16;
 
@@ -36,7 +31,7 @@ void choose_splits(const ConvBackwardWeight& conv, const Instance& instance, con
                           instance.knob("tile_filters") / kBlockChannels;
   const double step = step_cycles(multiply, line_overfetch(conv.x) * args.stage_bytes);
   const double store = 5 * multiply;
-  const i64 requested = std::min<i64>(knob_env("X_SPLIT", conv.split_k), args.steps);
+  const i64 requested = std::min<i64>(conv.split_k, args.steps);
   const i64 most = std::clamp<i64>(kMostWaves * device.compute_units / launch.tiles, 1, args.steps);
   for (i64 splits = requested ? requested : 1; splits <= (requested ? requested : most); ++splits) {
     const i64 waves = ceil_div(launch.tiles * splits, device.compute_units);
@@ -119,7 +114,7 @@ Declined plan_backward_weight(const ConvBackwardWeight& problem, Builder& builde
   const auto total = [](const Launch& launch) { return launch.seconds + launch.partials_seconds; };
   std::optional<Launch> best = plan_launch(conv, false, builder.instance(), builder.device());
   if (auto reusing = plan_launch(conv, true, builder.instance(), builder.device())) {
-    if (knob_env("X_REUSE", !best || total(*reusing) < total(*best))) best = reusing;
+    if (!best || total(*reusing) < total(*best)) best = reusing;
   }
   if (!best) return kBeyondTma;
 

@@ -8,11 +8,6 @@
 namespace dlops::hopper {
 namespace {
 
-int knob_env(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}  // EXPERIMENT
-
 constexpr int kVector = kVectorBytes / sizeof(u16);
 // Shorter reductions waste most of each multiply, and the portable kernels serve them better.
 constexpr int kLeastChannels = 16;
@@ -216,11 +211,11 @@ Declined launch_phases(std::vector<ConvForward> phases, Builder& builder) {
   std::ranges::stable_sort(phases, std::greater{},
                            [](const ConvForward& conv) { return conv.weight.elements(); });
   for (std::span<const ConvForward> left = phases; !left.empty();) {
-    const auto convs = left.first(std::min<size_t>(left.size(), ConvArgs::kMaxPhases));
+    const auto convs = left.first(std::min<size_t>(left.size(), builder.instance().knob("phases")));
     left = left.subspan(convs.size());
     std::optional<Launch> best = plan_launch(convs, false, tile, device);
     if (auto reusing = plan_launch(convs, true, tile, device)) {
-      if (knob_env("X_REUSE", !best || reusing->cycles < best->cycles)) best = std::move(reusing);
+      if (!best || reusing->cycles < best->cycles) best = std::move(reusing);
     }
     if (!best) return kBeyondTma;
 

@@ -21,14 +21,14 @@ inline double line_overfetch(const View& image) {
 
 // The length of a cycle with `blocks` blocks at work where `slots` could be.
 inline double clock_factor(double blocks, double slots) {
-  return std::max(0.84, 0.3 + 0.7 * blocks / slots);
+  return std::max(0.93, 0.3 + 0.7 * blocks / slots);
 }
 
 inline double launch_seconds(const Device& device, double cycles, double memory_bytes) {
   constexpr double kFlopsPerCycle = 4096, kSustained = 0.92;
   const double compute = cycles * kFlopsPerCycle / (kSustained * device.matrix_flops);
   // The two overlap, but not fully.
-  return std::max(compute, device.memory_seconds(memory_bytes) + 0.1 * compute);
+  return std::max(compute, device.memory_seconds(memory_bytes) + 0.08 * compute);
 }
 
 }  // namespace dlops::hopper

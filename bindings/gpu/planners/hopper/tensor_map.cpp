@@ -7,7 +7,7 @@ namespace dlops::hopper {
 namespace {
 
 // From cuda.h. The engine only moves bits, so both 16-bit types travel as unsigned integers.
-constexpr int kUint16 = 1, kNoInterleave = 0, kSwizzle128 = 3, kFillZeros = 0;
+constexpr int kUint16 = 1, kNoInterleave = 0, kSwizzle128 = 3, kPromote128 = 2, kFillZeros = 0;
 using EncodeTiled = int(TensorMap*, int, u32, void*, const u64*, const i64*, const u32*, const u32*,
                         int, int, int, int);
 using EncodeIm2col = int(TensorMap*, int, u32, void*, const u64*, const i64*, const int*,
@@ -44,7 +44,6 @@ MapSpec MapSpec::im2col(const Device& device, const View& image, const Walk& wal
   MapSpec spec;
   spec.encoder_ = driver_function(device, "cuTensorMapEncodeIm2col");
   spec.buffer_ = image.buffer;
-  if (getenv("X_P")) spec.promote_ = atoi(getenv("X_P"));  // EXPERIMENT
   spec.pixels_ = pixels;
   spec.set_axis(spec.rank_++, image.shape[kG] * image.shape[kC], 1);
   for (int spatial = 2; spatial >= (walk.is_3d ? 0 : 1); --spatial) {
@@ -77,11 +76,11 @@ void MapSpec::encode(TensorMap& map, const RunContext& context) const {
   const int status = pixels_ == 0
                          ? reinterpret_cast<EncodeTiled*>(encoder_)(
                                &map, kUint16, rank_, address, extent_, stride_bytes_ + 1, kBox,
-                               step_, kNoInterleave, kSwizzle128, promote_, kFillZeros)
+                               step_, kNoInterleave, kSwizzle128, kPromote128, kFillZeros)
                          : reinterpret_cast<EncodeIm2col*>(encoder_)(
                                &map, kUint16, rank_, address, extent_, stride_bytes_ + 1, lower_,
                                upper_, kBlockChannels, pixels_, step_, kNoInterleave, kSwizzle128,
-                               promote_, kFillZeros);
+                               kPromote128, kFillZeros);
   if (status != 0) {
     fail(DLOPS_ERROR_DEVICE, "the CUDA driver refused a tensor map, with error ", status);
   }

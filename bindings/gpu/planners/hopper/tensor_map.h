@@ -26,7 +26,6 @@ class MapSpec {
   void* encoder_ = nullptr;
   Buffer buffer_;
   u32 rank_ = 0;
-  int promote_ = 2;
   u64 extent_[5] = {};
   i64 stride_bytes_[5] = {};
   u32 step_[5] = {1, 1, 1, 1, 1};
