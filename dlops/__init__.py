@@ -48,6 +48,7 @@ from dlops.ops.norm import (
     rms_norm_backward,
 )
 from dlops.tensor import Tensor
+from dlops.tuner import TuningWarning, clear_tuning, load_tuning, tuning
 
 __version__ = _core.version()
 
@@ -59,12 +60,14 @@ __all__ = [
     "InvalidValueError",
     "OutOfMemoryError",
     "Tensor",
+    "TuningWarning",
     "UnsupportedError",
     "asarray",
     "batch_norm",
     "batch_norm_backward",
     "batch_norm_training",
     "candidates",
+    "clear_tuning",
     "conv",
     "conv1d",
     "conv2d",
@@ -84,16 +87,23 @@ __all__ = [
     "group_norm_stats3d",
     "info",
     "kernels",
+    "load_tuning",
     "measure",
     "merge_stats",
     "rms_norm",
     "rms_norm_backward",
     "set_num_threads",
     "synchronize",
+    "tuning",
 ]
 
 # Imported on first use, so that `import dlops` is quick and loads no framework.
 _LAZY_MODULES = ("jax", "reference", "torch")
+_LAZY_MODULES = (
+    "jax",
+    "jit",
+    "reference",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -26,6 +26,7 @@ class Explanation:
     copies: list[str]  # what is repacked before or after the kernel, and why
     launches: int
     estimated_seconds: float
+    tuned_seconds: float | None = None  # as measured, if tuning chose the kernel
 
 
 @dataclass(frozen=True)

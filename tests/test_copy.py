@@ -42,7 +42,9 @@ def test_backward_data_weights(device, order, step):
 def random_view(rng, data):
     """The same values with a random axis order, gaps, steps and directions."""
     steps = [rng.choice([1, 1, 1, 1, -1, 2]) for _ in data.shape]
-    spread = np.zeros([size * abs(step) for size, step in zip(data.shape, steps, strict=True)], data.dtype)
+    spread = np.zeros(
+        [size * abs(step) for size, step in zip(data.shape, steps, strict=True)], data.dtype
+    )
     margins = [rng.choice([0, 0, 1, 8]) if size > 7 else 0 for size in data.shape]
     whole = canaried(spread, rng.sample(range(data.ndim), data.ndim), margins)
     view = whole[tuple(slice(None, None, step) for step in steps)]

@@ -1,18 +1,15 @@
 // The C ABI of ops: parameters, inference, plans and runs.
 #include <pthread.h>
 
-#include <chrono>
-
 #include "api/plan.h"
+#include "api/tuning/tuner.h"
 #include "core/error.h"
 #include "core/lru_cache.h"
-#include "gpu/runtime.h"
 
 namespace dlops {
 namespace {
 
 constexpr size_t kCachedCalls = 4096;
-constexpr int kCpuTimings = 3;
 
 using Results = std::vector<std::optional<dlops_result>>;
 
@@ -59,7 +56,7 @@ dlops_result infer(const Call& call, int slot) {
 
 PlanReference plan_for(const Call& call) {
   PlanReference plan;
-  const std::string_view key = call.key(registry_generation());
+  const std::string_view key = call.key(registry_generation() + tuning_generation());
   if (Caches::get().plans.find(key, [&](const PlanReference& hit) { plan.reset(retained(hit)); })) {
     plan->memory_rules.check_tensors(call);
     return plan;
@@ -86,18 +83,6 @@ const Schedule& checked_for_run(const dlops_plan* given, void* const* pointers, 
     plan.memory_rules.check_scratch(pointers, scratch, needed);
   }
   return plan.schedule;
-}
-
-// The median of a few timings, like Runtime::time_graph.
-double time_on_host(const std::function<void(void*)>& work) {
-  std::array<double, kCpuTimings> seconds;
-  for (double& taken : seconds) {
-    const auto start = std::chrono::steady_clock::now();
-    work(nullptr);
-    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-  std::ranges::sort(seconds);
-  return seconds[kCpuTimings / 2];
 }
 
 }  // namespace
@@ -152,13 +137,6 @@ dlops_status dlops_time(const dlops_plan* plan, void* const* pointers, int32_t c
     const Schedule& schedule = checked_for_run(plan, pointers, count, scratch, scratch_bytes);
     required(seconds, "seconds") = 0;
     if (repeats < 1) fail(DLOPS_ERROR_VALUE, "repeats is ", repeats, "; use at least 1");
-    if (schedule.steps.empty()) return;
-    const auto work = [&](void* stream) {
-      for (int run = 0; run < repeats; ++run) schedule.run({pointers, scratch, stream});
-    };
-    const Device& device = *schedule.device;
-    const double total = device.is_cpu() ? time_on_host(work)
-                                         : device.runtime->time_graph(device.id.device_id, work);
-    *seconds = total / repeats;
+    *seconds = seconds_per_run(schedule, pointers, scratch, repeats);
   });
 }

@@ -1,11 +1,63 @@
 #include "api/plan.h"
 
+#include <chrono>
+
+#include "api/tuning/tuner.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "gpu/runtime.h"
 #include "planning/select.h"
 
 namespace dlops {
 namespace {
+
+constexpr int kCpuTimings = 3;
+
+std::atomic<dlops_missing_target_handler> missing_target_handler{nullptr};
+
+const Device& device_with_kernels(DLDevice id) {
+  try {
+    return present_device(id);
+  } catch (const Error& error) {
+    const dlops_missing_target_handler handler = missing_target_handler;
+    if (error.status() != DLOPS_ERROR_UNSUPPORTED || handler == nullptr) throw;
+    const DeviceProperties properties = runtime_for(id.device_type).properties(id.device_id);
+    if (const char* const obstacle = handler(properties.architecture.c_str())) {
+      fail(error.status(), error.what(), ". ", obstacle);
+    }
+  }
+  return present_device(id);
+}
+
+// The median of a few timings, like Runtime::time_graph.
+double time_on_host(const std::function<void(void*)>& work) {
+  std::array<double, kCpuTimings> seconds;
+  for (double& taken : seconds) {
+    const auto start = std::chrono::steady_clock::now();
+    work(nullptr);
+    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(seconds);
+  return seconds[kCpuTimings / 2];
+}
+
+std::string describe(const Schedule& schedule, const std::optional<TunedChoice>& tuned) {
+  Json::Fields fields{{"kernel", schedule.instance ? schedule.instance->name : "none"},
+                      {"target", schedule.device->name},
+                      {"workspace_bytes", schedule.scratch_bytes},
+                      {"copies", Json::array(schedule.copies)},
+                      {"launches", schedule.steps.size()},
+                      {"estimated_seconds", schedule.estimated_seconds}};
+  if (tuned) fields.emplace_back("tuned_seconds", tuned->seconds);
+  return Json::object(fields).text();
+}
+
+}  // namespace
+
+const Device& device_of(const Call& call, const CheckedCall& checked) {
+  const char* const arch = call.params().base.arch;
+  return arch ? absent_device(arch) : device_with_kernels(checked.device);
+}
 
 Schedule schedule_work(const Work& work, const Device& device, std::string_view kernel) {
   Builder builder(device, work.problem ? &select(*work.problem, device, kernel) : nullptr);
@@ -18,21 +70,15 @@ Schedule schedule_work(const Work& work, const Device& device, std::string_view 
   return schedule;
 }
 
-std::string describe(const Schedule& schedule) {
-  return Json::object({{"kernel", schedule.instance ? schedule.instance->name : "none"},
-                       {"target", schedule.device->name},
-                       {"workspace_bytes", schedule.scratch_bytes},
-                       {"copies", Json::array(schedule.copies)},
-                       {"launches", schedule.steps.size()},
-                       {"estimated_seconds", schedule.estimated_seconds}})
-      .text();
-}
-
-}  // namespace
-
-const Device& device_of(const Call& call, const CheckedCall& checked) {
-  const char* const arch = call.params().base.arch;
-  return arch ? absent_device(arch) : present_device(checked.device);
+double seconds_per_run(const Schedule& schedule, void* const* pointers, void* scratch,
+                       int repeats) {
+  if (schedule.steps.empty()) return 0;
+  const auto work = [&](void* stream) {
+    for (int run = 0; run < repeats; ++run) schedule.run({pointers, scratch, stream});
+  };
+  const Device& device = *schedule.device;
+  if (device.is_cpu()) return time_on_host(work) / repeats;
+  return device.runtime->time_graph(device.id.device_id, work) / repeats;
 }
 
 PlanReference make_plan(const Call& call) {
@@ -40,13 +86,20 @@ PlanReference make_plan(const Call& call) {
   const CheckedCall checked = check_call(call);
   MemoryRules memory_rules(call, checked);
   memory_rules.check_tensors(call);
-  Schedule schedule =
-      schedule_work(checked.work, device_of(call, checked), base.kernel ? base.kernel : "");
+
+  const Device& device = device_of(call, checked);
   const bool runnable = base.arch == nullptr;
+  const std::string_view named = base.kernel ? base.kernel : "";
+  const auto tuned = runnable && named.empty() ? tuned_choice(checked, device) : std::nullopt;
+  Schedule schedule = schedule_work(checked.work, device, tuned ? tuned->kernel : named);
   if (runnable) schedule.load();
-  std::string description = describe(schedule);
+  std::string description = describe(schedule, tuned);
   return PlanReference(new dlops_plan{std::move(memory_rules), std::move(schedule),
                                       std::move(description), runnable});
 }
 
 }  // namespace dlops
+
+void dlops_set_missing_target_handler(dlops_missing_target_handler handler) {
+  dlops::missing_target_handler = handler;
+}

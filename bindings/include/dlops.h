@@ -365,7 +365,8 @@ DLOPS_API void dlops_plan_release(dlops_plan* plan);
 DLOPS_API size_t dlops_plan_scratch_bytes(const dlops_plan* plan);
 
 /* JSON, valid as long as the plan:
- * {"kernel", "target", "workspace_bytes", "copies": [text], "launches", "estimated_seconds"} */
+ * {"kernel", "target", "workspace_bytes", "copies": [text], "launches", "estimated_seconds"},
+ * and "tuned_seconds" if tuning chose the kernel. The kernel is "none" if nothing is computed. */
 DLOPS_API const char* dlops_plan_describe(const dlops_plan* plan);
 
 /* `pointers` has each slot's first element (data + byte_offset), aligned at least as the planned
@@ -394,6 +395,27 @@ DLOPS_API dlops_status dlops_candidates(dlops_op op, const void* params,
 /* Adds compiled kernel sets, in the form that dlops.codegen writes. Both buffers are copied. */
 DLOPS_API dlops_status dlops_register_kernels(const char* manifest, const void* images,
                                               size_t images_bytes);
+
+/* Called, on the planning thread, for a GPU that no registered kernel runs on. It may register
+ * kernels for that architecture, and returns NULL or a sentence that says why it could not. */
+typedef const char* (*dlops_missing_target_handler)(const char* architecture);
+DLOPS_API void dlops_set_missing_target_handler(dlops_missing_target_handler handler);
+
+/* ---- Tuning ----
+ * Tuned choices hold for the whole process, and apply to plans that are created afterwards. */
+
+/* Adds a file's choices. A missing, damaged or stale file is no failure: it sets `*warning`, which
+ * is otherwise NULL and lasts as a `json` result does. */
+DLOPS_API dlops_status dlops_tuning_load(const char* path, const char** warning);
+
+/* Loads the file, if there is one. Until dlops_tuning_end, dlops_plan_create times the kernels for
+ * each problem without a choice: it allocates tensors of its own and waits for the device, so no
+ * stream may be capturing. The end adds the choices that were used to the file. */
+DLOPS_API dlops_status dlops_tuning_begin(const char* path, const char** warning);
+DLOPS_API dlops_status dlops_tuning_end(const char* path);
+
+/* Forgets every tuned choice. Files stay as they are. */
+DLOPS_API void dlops_tuning_clear(void);
 
 /* ---- Devices, memory and streams, for programs without a framework ---- */
 

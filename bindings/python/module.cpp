@@ -123,6 +123,40 @@ Ref register_kernels(Arguments arguments) {
   return done(dlops_register_kernels(to_text(arguments[0]).data(), images.data(), images.size()));
 }
 
+// Returns the warning, or None.
+template <auto open>
+Ref open_tuning(Arguments arguments) {
+  const char *path = to_bytes(arguments[0]).data(), *warning = nullptr;
+  check(without_gil([&] { return open(path, &warning); }));
+  return warning ? from_text(warning) : Ref::none();
+}
+
+Ref end_tuning(Arguments arguments) {
+  const char* path = to_bytes(arguments[0]).data();
+  return done(without_gil([&] { return dlops_tuning_end(path); }));
+}
+
+Ref clear_tuning(Arguments) {
+  dlops_tuning_clear();
+  return Ref::none();
+}
+
+// Any thread may plan, XLA's included.
+const char* on_missing_target(const char* architecture) {
+  thread_local std::string obstacle;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  try {
+    const Ref jit(PyImport_ImportModule("dlops.jit"));
+    const Ref answer = attribute(jit.get(), "on_missing_target")(from_text(architecture).get());
+    obstacle = to_text(answer.get());
+  } catch (const Raised&) {
+    PyErr_WriteUnraisable(nullptr);
+    obstacle = "Compiling for it was interrupted";
+  }
+  PyGILState_Release(state);
+  return obstacle.empty() ? nullptr : obstacle.c_str();
+}
+
 Ref info(Arguments) {
   const char* json = nullptr;
   check(without_gil([&] { return dlops_info(&json); }));
@@ -194,6 +228,10 @@ PyMethodDef methods[] = {
     method<kernels, 2>("kernels"),
     method<kernel_image, 2>("kernel_image"),
     method<register_kernels, 2>("register_kernels"),
+    method<open_tuning<dlops_tuning_load>, 1>("load_tuning"),
+    method<open_tuning<dlops_tuning_begin>, 1>("begin_tuning"),
+    method<end_tuning, 1>("end_tuning"),
+    method<clear_tuning, 0>("clear_tuning"),
     method<info, 0>("info"),
     method<version, 0>("version"),
     method<set_num_threads, 1>("set_num_threads"),
@@ -215,4 +253,7 @@ PyModuleDef module = {PyModuleDef_HEAD_INIT, "dlops._core", "libdlops for Python
 }  // namespace
 }  // namespace dlops::python
 
-PyMODINIT_FUNC PyInit__core() { return PyModule_Create(&dlops::python::module); }
+PyMODINIT_FUNC PyInit__core() {
+  dlops_set_missing_target_handler(dlops::python::on_missing_target);
+  return PyModule_Create(&dlops::python::module);
+}

@@ -34,7 +34,7 @@ _OPTIONS = {
     },
 }
 _BY_LETTER = {letter: name for name, (letter, _) in _OPTIONS.items()}
-_OUR_OPTIONS = ("--arch", "--device", "--split-k", "--json")
+_OUR_OPTIONS = ("--arch", "--device", "--split-k", "--json", "--file", "--kernel-sets")
 
 
 def is_driver_line(text: str) -> bool:

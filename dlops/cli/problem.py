@@ -11,6 +11,7 @@ import numpy as np
 import dlops
 
 from ..bench.workloads import DIRECTIONS, DTYPE_NAMES, ConvShape
+from ..kernelsets import TARGETS
 from .miopen import is_driver_line, parse_driver_line
 
 _MOST_ELEMENTS = 2**33
@@ -83,6 +84,14 @@ def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=str.lower, choices=dtypes, default="fp16", help="default fp16")
     add("--split-k", type=int, metavar="N", help="for bwd-weight (default: automatic)")
     add("--channels-first", action="store_true", help="lay the tensors out as NCHW")
+    add("--kernel-sets", metavar="TOML", help="compile and register these kernels first")
+
+
+def declare_kernel_sets(args: argparse.Namespace, target: str) -> None:
+    if args.kernel_sets and target == "cpu":
+        raise ValueError("--kernel-sets declares GPU kernels, and the device is the CPU")
+    if args.kernel_sets:
+        dlops.jit.declare(args.kernel_sets, targets=target if target in TARGETS else None)
 
 
 def _numbers(name: str, words: list[str]) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ import dlops
 
 from .devices import Device, choose_device, present_devices
 from .output import format_figure, format_seconds, print_json, print_table
-from .problem import Problem, add_problem_arguments, problems_from
+from .problem import Problem, add_problem_arguments, declare_kernel_sets, problems_from
 
 _EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _SECONDS_PER_INSTANCE, _MOST_REPEATS = 0.02, 100
@@ -156,6 +156,7 @@ def run(args: argparse.Namespace) -> int:
         device = next((d for d in present_devices() if d.target in names), None)
     else:
         device = choose_device(args.device)
+    declare_kernel_sets(args, device.target if device else args.arch)
     reports = []
     for problem in problems:
         reports.append(_profile(problem, device, args.arch))

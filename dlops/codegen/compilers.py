@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from ..errors import Error
 from ..kernelsets import Target
 from .cache import KERNEL_SOURCE, Cache, with_headers
 from .units import Unit
@@ -24,8 +25,12 @@ NVCC_FLAGS = ["-x", "cu", "-std=c++20", "-O3", "--Werror=all-warnings", "--ptx"]
 PTXAS_FLAGS = ["-O3", "--warn-on-spills", "--warning-as-error"]
 
 
-class CompileError(RuntimeError):
+class CompileError(Error, RuntimeError):
     """A compiler is missing, or refused the source."""
+
+
+class MissingCompilerError(CompileError):
+    """A compiler is not installed."""
 
 
 def _package_file(package: str, relative: str) -> Path | None:
@@ -38,7 +43,7 @@ def _package_file(package: str, relative: str) -> Path | None:
 def zig() -> Path:
     path = _package_file("ziglang", "zig")
     if path is None:
-        raise CompileError(
+        raise MissingCompilerError(
             "compiling for AMD needs clang from ziglang: pip install ziglang==0.17.1"
         )
     return path
@@ -52,7 +57,7 @@ def nvcc() -> Path:
         or shutil.which("nvcc")
     )
     if path is None:
-        raise CompileError(
+        raise MissingCompilerError(
             "compiling for NVIDIA needs nvcc: pip install 'nvidia-cuda-nvcc==13.0.*'"
         )
     return Path(path).resolve()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..errors import Error, InvalidValueError
 from ..kernelsets import FAMILIES, TARGETS, KernelSet, Target, shipped
 from .cache import Cache
 from .compilers import CompileError, assembly, code_object
@@ -15,8 +16,8 @@ from .manifest import CompiledUnit, pack
 from .units import Unit, units_of
 
 
-def parse_targets(text: str) -> list[Target]:
-    """Reads DLOPS_TARGETS: `all`, `none`, or a list of targets, families and vendors."""
+def parse_targets(text: str, argument: str = "DLOPS_TARGETS") -> list[Target]:
+    """Reads `all`, `none`, or a list of targets, families and vendors."""
     chosen: dict[str, Target] = {}
     for word in re.findall(r"[^\s,;]+", text.lower()):
         matches = {
@@ -25,8 +26,8 @@ def parse_targets(text: str) -> list[Target]:
             if word in ("all", name, target.family.name, target.family.vendor)
         }
         if not matches and word != "none":
-            raise CompileError(
-                f"DLOPS_TARGETS names {word!r}; use all, none, amd, nvidia, a family "
+            raise InvalidValueError(
+                f"{argument} names {word!r}; use all, none, amd, nvidia, a family "
                 f"({', '.join(family.name for family in FAMILIES)}) or one of {', '.join(TARGETS)}"
             )
         chosen |= matches
@@ -74,7 +75,7 @@ def main() -> None:
     jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0)))
     try:
         manifest, images = pack(compile_sets(shipped(), parse_targets(args.targets), cache, jobs))
-    except CompileError as error:
+    except Error as error:
         sys.exit(str(error))
     args.output.mkdir(parents=True, exist_ok=True)
     _write_if_changed(args.output / "manifest.txt", manifest.encode())

@@ -34,7 +34,7 @@ class Unit:
         family, dtype = self.family, self.dtypes[0]
         return [
             Instance(
-                self._typed(config.label()),
+                self._typed(self.kernel_set.label_of(config)),
                 config,
                 config.knobs(family, dtype),
                 config.entries(family, dtype),

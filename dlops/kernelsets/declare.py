@@ -1,6 +1,7 @@
 """The vocabulary that kernel sets are declared in."""
 
 import dataclasses
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -77,6 +78,14 @@ class KernelSet:
     dtypes: tuple[str, ...] = ALL_DTYPES
     # The kernels take their type at run time, so one instance serves all of `dtypes`.
     type_erased: bool = False
+    # Names carry a digest of the knobs, so that a user's set never clashes with another.
+    tagged: bool = False
+
+    def label_of(self, config: Config) -> str:
+        if not self.tagged:
+            return config.label()
+        knobs = [int(value) for value in dataclasses.astuple(config)]
+        return f"{config.label()}_{zlib.crc32(repr(knobs).encode()):08x}"
 
     def objections(self) -> list[str]:
         """Every reason that the set cannot be built; found without compiling."""
