@@ -98,12 +98,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import dlops` is quick and loads no framework.
-_LAZY_MODULES = ("jax", "reference", "torch")
-_LAZY_MODULES = (
-    "jax",
-    "jit",
-    "reference",
-)
+_LAZY_MODULES = ("jax", "jit", "reference", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -77,3 +77,11 @@ def test_every_bit_pattern_survives(gpu):
 def test_the_result_keeps_the_memory_order():
     x = values((2, 5, 6, 3), "float32").transpose(0, 3, 1, 2)[:, :, ::2]
     assert dlops.copy(x).transpose(0, 2, 3, 1).flags.c_contiguous
+
+
+def test_a_copy_too_large_for_one_launch(gpu, monkeypatch):
+    monkeypatch.setenv("DLOPS_OFFSET_LIMIT", "1000")
+    data = values((3, 21, 10, 13), "float16")
+    target = canaried(0 * data, (0, 2, 3, 1))
+    assert dlops.explain(dlops.copy, gpu.put(data), out=gpu.put(target)).launches > 8
+    check(gpu, data, target)

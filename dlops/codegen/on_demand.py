@@ -21,7 +21,7 @@ _INSTALL = {
 }
 _RTC_OPTIONS = {
     "hiprtc": ("--offload-arch={}", "-O3", "-fno-strict-aliasing"),
-    "nvrtc": ("--gpu-architecture={}",),
+    "nvrtc": ("--gpu-architecture={}", "-default-device"),
 }
 _TIMEOUT_SECONDS = 900
 

@@ -1,0 +1,247 @@
+/* What only a C caller can get wrong or rely on. Each scenario is run by name from test_c_abi.py.
+ */
+#include <dlops.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPECT(condition)                                                   \
+  if (!(condition)) {                                                       \
+    printf("line %d: %s (%s)\n", __LINE__, #condition, dlops_last_error()); \
+    exit(1);                                                                \
+  }
+#define REFUSED(call, words) EXPECT((call) != DLOPS_OK && strstr(dlops_last_error(), words))
+
+enum { SLOTS = DLOPS_CONV_SLOTS, X = DLOPS_CONV_X, OUT = DLOPS_CONV_OUT };
+
+/* The values 8..15 of `ramp`, convolved with the filter [1]. */
+static float ramp[16] __attribute__((aligned(16))), result[12] __attribute__((aligned(16)));
+static float one = 1;
+static int64_t line[] = {1, 1, 8}, point[] = {1, 1, 1};
+static dlops_tensor x, weight, out;
+static const dlops_tensor* tensors[SLOTS] = {[X] = &x, [DLOPS_CONV_WEIGHT] = &weight, [OUT] = &out};
+static void* pointers[SLOTS] = {[X] = ramp + 8, [DLOPS_CONV_WEIGHT] = &one, [OUT] = result};
+static dlops_conv_params params;
+static dlops_plan* plan;
+static char scratch[1 << 20] __attribute__((aligned(16)));
+
+static dlops_tensor tensor_of(void* data, int64_t* shape) {
+  const dlops_tensor tensor = {
+      {data, {kDLCPU, 0}, 3, {kDLFloat, 32, 1}, shape, NULL, 0}, 0, NULL, 0};
+  return tensor;
+}
+
+static void reset(void) {
+  for (int i = 0; i < 16; ++i) ramp[i] = (float)i;
+  x = tensor_of(ramp, line);
+  x.dl.byte_offset = 32;
+  weight = tensor_of(&one, point);
+  out = tensor_of(result, line);
+  EXPECT(dlops_params_init(DLOPS_OP_CONV, &params, sizeof params) == DLOPS_OK);
+}
+
+static dlops_status create(const void* given) {
+  dlops_plan_release(plan);
+  return dlops_plan_create(DLOPS_OP_CONV, given, tensors, SLOTS, &plan);
+}
+
+static dlops_status run(void) {
+  return dlops_run(plan, pointers, SLOTS, scratch, sizeof scratch, NULL);
+}
+
+static void byte_offset_and_null_strides(void) {
+  EXPECT(create(&params) == DLOPS_OK && run() == DLOPS_OK);
+  for (int i = 0; i < 8; ++i) EXPECT(result[i] == 8 + i);
+}
+
+static void growable_params(void) {
+  /* An older program's struct ends earlier, and what follows it is not ours to read. */
+  memset(&params, 0xff, sizeof params);
+  EXPECT(dlops_params_init(DLOPS_OP_CONV, &params, offsetof(dlops_conv_params, upsample)) ==
+         DLOPS_OK);
+  EXPECT(params.upsample[0] == -1 && create(&params) == DLOPS_OK);
+
+  struct {
+    dlops_conv_params known;
+    int64_t later;
+  } newer = {.later = 7};
+  EXPECT(dlops_params_init(DLOPS_OP_CONV, &newer, sizeof newer) == DLOPS_OK);
+  EXPECT(newer.later == 0 && create(&newer) == DLOPS_OK);
+  newer.later = 1;
+  REFUSED(create(&newer), "upgrade dlops");
+  params.base.size = 0;
+  REFUSED(create(&params), "dlops_params_init");
+}
+
+static void bad_descriptors(void) {
+  dlops_result described;
+  REFUSED(create(NULL), "params is NULL");
+  REFUSED(dlops_plan_create((dlops_op)14, &params, tensors, SLOTS, &plan), "op is 14");
+  REFUSED(dlops_plan_create(DLOPS_OP_CONV, &params, tensors, 3, &plan), "count is 3");
+  REFUSED(dlops_plan_create(DLOPS_OP_CONV, &params, NULL, SLOTS, &plan), "tensors is NULL");
+  REFUSED(dlops_infer(DLOPS_OP_CONV, &params, tensors, SLOTS, X, &described), "not a result");
+#define WITH(change, words) \
+  reset();                  \
+  change;                   \
+  REFUSED(create(&params), words)
+  WITH(x.dl.ndim = 7, "x has 7 axes");
+  WITH(x.dl.shape = NULL, "x has a NULL shape");
+  WITH(x.dl.dtype.lanes = 4, "x is float32 with lanes = 4");
+  WITH(x.dl.device.device_type = kDLMetal, "device type 8");
+  WITH(weight.dl.device.device_type = kDLROCM, "weight is on rocm:0 but x is on cpu");
+  WITH(x.dl.byte_offset = 2, "not aligned");
+  WITH(x.dl.byte_offset = UINT64_MAX - 15, "outside the address space");
+  WITH(x.dl.strides = ((int64_t[]){0, 0, INT64_MAX / 2}), "spans over 2^56");
+  WITH(x.dl.shape = ((int64_t[]){1, 1, -8}), "negative");
+  WITH(x.dl.shape = ((int64_t[]){1LL << 32, 1, 1LL << 32}), "over 2^48");
+  WITH(params.activation = 5, "activation is 5");
+  WITH(params.geometry.padding.mode[0] = -1, "padding_mode is -1");
+}
+
+/* None of these is part of the cache's key. */
+static void checks_on_a_cached_plan(void) {
+  x.allocation = ramp;
+  x.allocation_bytes = sizeof ramp;
+  EXPECT(create(&params) == DLOPS_OK);
+  WITH((x.allocation = ramp, x.allocation_bytes = 63),
+       "x spans bytes 32 to 64 of an allocation of 63");
+  WITH((x.allocation = ramp + 9, x.allocation_bytes = 64), "x spans bytes -4 to 28");
+  WITH(out.flags = DLPACK_FLAG_BITMASK_READ_ONLY, "out is read-only");
+  WITH(out.flags = DLPACK_FLAG_BITMASK_IS_COPIED, "exported as a copy");
+  WITH(out.dl.data = ramp + 4, "out overlaps x");
+}
+
+static void checks_at_run_time(void) {
+  x.dl.data = out.dl.data = NULL;
+  params.base.kernel = "reference";
+  EXPECT(create(&params) == DLOPS_OK);
+  REFUSED(dlops_run(plan, pointers, 2, NULL, 0, NULL), "count is 2");
+  pointers[OUT] = NULL;
+  REFUSED(run(), "out has NULL data");
+  pointers[OUT] = result + 1;
+  REFUSED(run(), "planned as 16-byte aligned");
+  pointers[OUT] = ramp + 4;
+  REFUSED(run(), "out overlaps x");
+  params.base.arch = "cpu";
+  EXPECT(create(&params) == DLOPS_OK);
+  REFUSED(run(), "cannot run");
+
+  dlops_rms_norm_params norm;
+  const dlops_tensor* operands[DLOPS_RMS_NORM_SLOTS] = {&x, [DLOPS_RMS_NORM_OUT] = &out};
+  void* addresses[DLOPS_RMS_NORM_SLOTS] = {ramp, [DLOPS_RMS_NORM_OUT] = result};
+  dlops_params_init(DLOPS_OP_RMS_NORM, &norm, sizeof norm);
+  norm.base.kernel = "reference";
+  EXPECT(dlops_plan_create(DLOPS_OP_RMS_NORM, &norm, operands, 5, &plan) == DLOPS_OK);
+  const size_t needed = dlops_plan_scratch_bytes(plan);
+  REFUSED(dlops_run(plan, addresses, 5, scratch, needed - 1, NULL), "the plan needs");
+  REFUSED(dlops_run(plan, addresses, 5, scratch + 8, needed, NULL), "16-byte aligned memory");
+  REFUSED(dlops_run(plan, addresses, 5, ramp, needed, NULL), "scratch overlaps x");
+  for (int i = 0; i < 12; ++i) EXPECT(result[i] == 0);
+}
+
+static void plans_outlive_the_cache(void) {
+  dlops_plan *first, *again;
+  EXPECT(dlops_plan_create(DLOPS_OP_CONV, &params, tensors, SLOTS, &first) == DLOPS_OK);
+  char layout[] = "NCW";
+  params.base.layout = layout; /* the text counts, not its address */
+  EXPECT(create(&params) == DLOPS_OK);
+  layout[1] = 'X';
+  REFUSED(create(&params), "unknown letter 'X'");
+  reset();
+  EXPECT(create(&params) == DLOPS_OK && plan == first);
+  for (params.upsample[2] = 2; params.upsample[2] < 5000; ++params.upsample[2]) {
+    EXPECT(create(&params) == DLOPS_OK);
+  }
+  reset();
+  EXPECT(dlops_plan_create(DLOPS_OP_CONV, &params, tensors, SLOTS, &again) == DLOPS_OK);
+  EXPECT(again != first);
+  EXPECT(dlops_run(first, pointers, SLOTS, scratch, sizeof scratch, NULL) == DLOPS_OK &&
+         result[7] == 15);
+}
+
+static long allocations;
+#if COUNT_ALLOCATIONS
+void* __libc_malloc(size_t bytes);
+void* malloc(size_t bytes) {
+  ++allocations;
+  return __libc_malloc(bytes);
+}
+#endif
+
+static void a_repeated_call_allocates_nothing(void) {
+  dlops_result described;
+  for (int pass = 0; pass < 2; ++pass) {
+    allocations = 0;
+    EXPECT(dlops_infer(DLOPS_OP_CONV, &params, tensors, SLOTS, OUT, &described) == DLOPS_OK);
+    EXPECT(create(&params) == DLOPS_OK && run() == DLOPS_OK);
+    EXPECT((allocations == 0) == (pass == 1));
+  }
+}
+
+static int64_t pick(const int64_t* usual, int count) {
+  static const int64_t extremes[] = {INT64_MIN, -1,        0,         65536,
+                                     INT32_MAX, 1LL << 31, 1LL << 40, INT64_MAX};
+  return rand() % 40 ? usual[rand() % count] : extremes[rand() % 8];
+}
+#define PICK(...) pick((int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
+
+/* Nearly valid calls with a few extreme numbers must plan, or be refused as the caller's fault. */
+static void fuzz(void) {
+  int planned = 0;
+  for (int round = 0; round < 20000; ++round) {
+    const int ndim = 3 + rand() % 3, is_conv = rand() % 2;
+    int64_t shapes[2][5], strides[5];
+    char layout[8] = {0};
+    reset();
+    dlops_group_norm_params norm;
+    dlops_params_init(DLOPS_OP_GROUP_NORM, &norm, sizeof norm);
+    norm.num_groups = params.geometry.groups = PICK(1, 1, 1, 2);
+    for (int axis = 0; axis < ndim; ++axis) {
+      shapes[0][axis] = axis == 1 ? PICK(2) : PICK(3, 5, 8);
+      shapes[1][axis] = axis < 2 ? PICK(2) : PICK(1, 2, 3);
+      strides[axis] = PICK(-3, 0, 1, 64);
+      layout[axis] = "NGCDHWx\xff"[rand() % 8];
+      params.geometry.stride[axis % 3] = PICK(1, 2);
+      params.geometry.dilation[axis % 3] = PICK(1, 1, 2);
+      params.upsample[axis % 3] = PICK(1, 1, 2);
+      params.geometry.padding.before[axis % 3] = PICK(0, 1, 2);
+      params.geometry.padding.mode[axis % 3] = (int32_t)PICK(0, 1, 2);
+    }
+    params.geometry.padding.same = rand() % 8 == 0;
+    norm.padding = params.geometry.padding;
+    norm.base.layout = params.base.layout = rand() % 8 ? NULL : layout;
+    x.dl =
+        (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, shapes[0], rand() % 2 ? strides : NULL, 0};
+    weight.dl = (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, shapes[1], NULL, 0};
+
+    const dlops_op op = is_conv ? DLOPS_OP_CONV : DLOPS_OP_GROUP_NORM;
+    const void* given = is_conv ? (void*)&params : (void*)&norm;
+    tensors[1] = is_conv ? &weight : NULL; /* both ops have x first and out sixth */
+    dlops_result described;
+    dlops_status status = dlops_infer(op, given, tensors, SLOTS, OUT, &described);
+    if (status == DLOPS_OK) {
+      out.dl =
+          (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, described.shape, described.strides, 0};
+      status = dlops_plan_create(op, given, tensors, SLOTS, &plan);
+      planned += status == DLOPS_OK;
+      dlops_plan_release(plan);
+    }
+    EXPECT(status != DLOPS_ERROR_INTERNAL);
+  }
+  EXPECT(planned > 4000);
+}
+
+int main(int argc, char** argv) {
+  reset();
+#define SCENARIO(name) \
+  if (argc == 2 && strcmp(argv[1], #name) == 0) return name(), 0
+  SCENARIO(byte_offset_and_null_strides);
+  SCENARIO(growable_params);
+  SCENARIO(bad_descriptors);
+  SCENARIO(checks_on_a_cached_plan);
+  SCENARIO(checks_at_run_time);
+  SCENARIO(plans_outlive_the_cache);
+  SCENARIO(a_repeated_call_allocates_nothing);
+  SCENARIO(fuzz);
+  return 2;
+}
