@@ -23,7 +23,16 @@ def check(device, source, target):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
-    "shape", [(2, 72, 8, 17), (1, 3, 40, 41), (3, 136, 7, 7), (5, 520, 3, 3), (1, 9, 1, 600)]
+    "shape",
+    [
+        (2, 72, 8, 17),
+        (1, 3, 40, 41),
+        (3, 136, 7, 7),
+        (5, 520, 3, 3),
+        (1, 9, 1, 600),
+        (2, 264, 14, 14),
+        (1, 250, 1, 72),
+    ],
 )
 def test_transposes(device, shape, dtype):
     data = values(shape, dtype)
@@ -64,6 +73,17 @@ def test_random_views(device):
             source = np.broadcast_to(source[..., :1], shape)
         target = dtype if rng.random() < 0.8 else rng.choice(list(DTYPES.values()))
         check(device, source, random_view(rng, np.zeros(shape, target)))
+
+
+def test_random_dense_transposes(gpu):
+    """Each pairing of element, vector and flat access, with ragged last tiles."""
+    rng = random.Random(0)
+    sizes = [2, 3, 4, 9, 12, 16, 49, 64, 65, 120, 127, 136, 250, 255, 264, 1000]
+    for _ in range(60):
+        rows = rng.choice(sizes)
+        columns = rng.choice([size for size in sizes if size * rows < 40000])
+        data = values((2, rows, columns), rng.choice(["float16", "float32"]))
+        check(gpu, data, canaried(0 * data, (0, 2, 1), (1, 0, 0)))
 
 
 def test_every_bit_pattern_survives(gpu):

@@ -31,9 +31,6 @@ struct alignas(sizeof(Bits) * kCount) CopyPack {
   static constexpr int kPerWord = 4 / sizeof(Bits);
   u32 word[kCount / kPerWord];
 
-  DLOPS_DEVICE u32 get(int index) const {
-    return static_cast<Bits>(word[index / kPerWord] >> index % kPerWord * 16);
-  }
   // The element must still be zero.
   DLOPS_DEVICE void set(int index, u32 bits) {
     word[index / kPerWord] |= bits << index % kPerWord * 16;
@@ -44,7 +41,6 @@ template <class Bits>
 struct CopyPack<Bits, 1> {
   Bits element;
 
-  DLOPS_DEVICE u32 get(int) const { return element; }
   DLOPS_DEVICE void set(int, u32 bits) { element = static_cast<Bits>(bits); }
 };
 
@@ -128,8 +124,9 @@ struct Move {
 template <class Config>
 struct Transpose {
   using Args = TransposeArgs;
+  using Access = Args::Access;
   struct Shared {
-    u32 tile[Args::kPaddedElements];  // a word an element; an odd pitch spreads a column's banks
+    u32 words[Args::kPaddedBytes / 4];
   };
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
@@ -143,6 +140,11 @@ struct Transpose {
     u32 row, column;
   };
 
+  // How much of a tile's side lies before `end`.
+  DLOPS_DEVICE static u32 within(u32 start, u32 length, u32 end) {
+    return start < end ? min_of(length, end - start) : 0;
+  }
+
   template <class Bits>
   DLOPS_DEVICE static void turn(const Args& args, Shared& shared) {
     constexpr int kVector = 16 / sizeof(Bits);
@@ -151,60 +153,102 @@ struct Transpose {
     tile.row = args.row_tiles.peel(index) * args.tile_rows;
     tile.column = args.column_tiles.peel(index) * args.tile_columns;
     tile.place.template unflatten<0>(args.axes, args.rank, index);
+    tile.place.from += tile.row * args.rows.from_stride + tile.column * args.columns.from_stride;
+    tile.place.to += tile.row * args.rows.to_stride;
 
-    args.vector_loads ? load<Bits, kVector>(args, tile, shared) : load<Bits, 1>(args, tile, shared);
+    Bits* const cells = reinterpret_cast<Bits*>(shared.words);
+    if (args.loads == Access::elements) {
+      load<Bits, 1, Args::kMostSingleLoads>(args, tile, cells);
+    } else {
+      load<Bits, kVector, Args::kTileBytes / 16 / kCopyThreads>(args, tile, cells);
+    }
     block_barrier();
-    args.vector_stores ? store<Bits, kVector>(args, tile, shared)
-                       : store<Bits, 1>(args, tile, shared);
+    if (args.stores == Access::flat) return store_flat<Bits, kVector>(args, tile, cells);
+    if (args.stores == Access::vectors) return store<Bits, kVector>(args, tile, cells);
+    store<Bits, 1>(args, tile, cells);
   }
 
-  template <class Bits, int kCount>
-  DLOPS_DEVICE static void load(const Args& args, const Tile& tile, Shared& shared) {
-    constexpr int kPasses = Args::kTileElements / (kCopyThreads * kCount);
+  template <class Bits, int kCount, int kPasses>
+  DLOPS_DEVICE static void load(const Args& args, const Tile& tile, Bits* cells) {
     using Pack = CopyPack<Bits, kCount>;
+    u32 rows = tile.place.valid ? within(tile.row, args.tile_rows, args.rows.valid) : 0;
+    u32 columns = within(tile.column, args.tile_columns, args.columns.valid);
+    u32 loads = args.tile_rows * args.loads_per_row.value;
+    if (args.loads == Access::flat) {
+      columns *= rows;
+      rows = 1;
+      loads = args.loads_per_row.value;
+    }
+    const i64 column_stride = kCount > 1 ? i64{sizeof(Bits)} : args.columns.from_stride;
+
     Pack packs[kPasses] = {};
     DLOPS_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (u32 pass = 0; pass < kPasses; ++pass) {
+      if (pass * kCopyThreads >= loads) continue;
       u32 row = pass * kCopyThreads + thread_index();
       const u32 column = args.loads_per_row.peel(row) * kCount;
-      CopyPlace place = tile.place;
-      place.advance(args.rows, tile.row + row);
-      place.advance(args.columns, tile.column + column);
-      if (row < args.tile_rows && place.valid) {
-        packs[pass] = *reinterpret_cast<const Pack*>(args.from + place.from);
-      }
+      if (row >= rows || column >= columns) continue;
+      const i64 from = tile.place.from + row * args.rows.from_stride + column * column_stride;
+      packs[pass] = *reinterpret_cast<const Pack*>(args.from + from);
     }
     DLOPS_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (u32 pass = 0; pass < kPasses; ++pass) {
       u32 row = pass * kCopyThreads + thread_index();
+      if (row >= loads) continue;
       const u32 column = args.loads_per_row.peel(row) * kCount;
-      if (row >= args.tile_rows) continue;
-      DLOPS_UNROLL
-      for (int index = 0; index < kCount; ++index) {
-        shared.tile[row * args.pitch + column + index] = packs[pass].get(index);
+      Bits* const cell = cells + row * args.pitch + column;
+      if constexpr (kCount == 1) {
+        *cell = packs[pass].element;
+      } else {
+        DLOPS_UNROLL
+        for (int word = 0; word < 4; ++word)
+          reinterpret_cast<u32*>(cell)[word] = packs[pass].word[word];
       }
     }
   }
 
   template <class Bits, int kCount>
-  DLOPS_DEVICE static void store(const Args& args, const Tile& tile, const Shared& shared) {
+  DLOPS_DEVICE static void store(const Args& args, const Tile& tile, const Bits* cells) {
     using Pack = CopyPack<Bits, kCount>;
-    const u32 stores = args.stores_per_column.value * args.tile_columns;
+    const u32 rows = within(tile.row, args.tile_rows, args.rows.extent.value);
+    const u32 columns = within(tile.column, args.tile_columns, args.columns.extent.value);
+    const i64 row_stride = kCount > 1 ? i64{sizeof(Bits)} : args.rows.to_stride;
     DLOPS_NO_UNROLL
-    for (u32 next = thread_index(); next < stores; next += kCopyThreads) {
+    for (u32 next = thread_index(); next < columns * args.stores_per_column.value;
+         next += kCopyThreads) {
       u32 column = next;
       const u32 row = args.stores_per_column.peel(column) * kCount;
-      u32 run = tile.column + column;
-      if (run >= args.columns.extent.value || tile.row + row >= args.rows.extent.value) continue;
+      if (row >= rows) continue;
       Pack pack{};
       DLOPS_UNROLL
       for (int index = 0; index < kCount; ++index) {
-        pack.set(index, shared.tile[(row + index) * args.pitch + column]);
+        pack.set(index, cells[(row + index) * args.pitch + column]);
       }
-      CopyPlace place = tile.place;
-      place.advance(args.rows, tile.row + row);
-      place.advance(args.columns, args.columns_per_run.peel(run));
-      *reinterpret_cast<Pack*>(args.to + place.to + run * args.run_stride) = pack;
+      u32 run = tile.column + column;
+      const i64 along = args.columns_per_run.peel(run) * args.columns.to_stride;
+      const i64 to = tile.place.to + row * row_stride + along + run * args.run_stride;
+      *reinterpret_cast<Pack*>(args.to + to) = pack;
+    }
+  }
+
+  template <class Bits, int kCount>
+  DLOPS_DEVICE static void store_flat(const Args& args, const Tile& tile, const Bits* cells) {
+    using Pack = CopyPack<Bits, kCount>;
+    const u32 rows = args.tile_rows;
+    const u32 elements = rows * within(tile.column, args.tile_columns, args.columns.extent.value);
+    char* const start = args.to + tile.place.to + tile.column * args.columns.to_stride;
+    DLOPS_NO_UNROLL
+    for (u32 first = thread_index() * kCount; first < elements; first += kCopyThreads * kCount) {
+      u32 column = first;
+      u32 row = args.stores_per_column.peel(column);
+      Pack pack{};
+      DLOPS_UNROLL
+      for (int index = 0; index < kCount; ++index) {
+        pack.set(index, cells[row * args.pitch + column]);
+        column += ++row == rows;
+        row = row == rows ? 0 : row;
+      }
+      *reinterpret_cast<Pack*>(start + first * sizeof(Bits)) = pack;
     }
   }
 };

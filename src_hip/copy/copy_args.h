@@ -30,14 +30,19 @@ struct MoveArgs {
 
 // A block turns one tile. Columns are adjacent in the source, and rows in the target.
 struct TransposeArgs {
-  static constexpr int kTileElements = 4096, kPaddedElements = 4608;
+  static constexpr int kTileBytes = 16384, kPaddedBytes = 18432;
+  static constexpr int kMostSingleLoads = 16;  // of one thread
+  // `flat` is for lines that are no whole number of vectors, but follow each other in memory, as a
+  // filter's taps do. The whole tile is then one line of vectors.
+  enum class Access : i32 { elements, vectors, flat };
 
   const char* from;
   char* to;
   u32 element_bytes, rank;
-  bool vector_loads, vector_stores;
-  u32 tile_rows, tile_columns, pitch;
-  Divisor loads_per_row, stores_per_column;
+  Access loads, stores;
+  u32 tile_rows, tile_columns, pitch;  // in elements
+  Divisor loads_per_row;
+  Divisor stores_per_column;  // if flat, the elements of a column
   Divisor row_tiles, column_tiles;
   CopyAxis rows, columns;
   // Columns can be two axes of the target, such as a filter's taps and its channels.

@@ -10,7 +10,8 @@ namespace {
 
 constexpr i64 kElementsPerLaunch = i64{1} << 30;  // the kernels count in 32 bits
 constexpr i64 kMaxElements = i64{1} << 40;
-constexpr i64 kTileSide = 64;
+constexpr i64 kTileSide = 64, kTilesPerUnit = 4;
+constexpr i64 kLongestFlatLineBytes = 512;
 constexpr double kShareOfPeakBandwidth = 0.8;
 
 struct Run {
@@ -21,6 +22,39 @@ struct Run {
     return {Divisor::of(extent), static_cast<u32>(valid), from_stride, to_stride};
   }
 };
+
+// Cuts `extent` into equal shares of at most `most`, each a multiple of `multiple`.
+i64 even_share(i64 extent, i64 most, i64 multiple) {
+  most = std::max<i64>(most / multiple, 1) * multiple;
+  return round_up(ceil_div(extent, ceil_div(extent, most)), multiple);
+}
+
+// About square if both sides are long enough; otherwise the longer one takes up the room.
+void shape_tile(TransposeArgs& args, i64 rows, i64 columns, i64 wanted_elements) {
+  using enum TransposeArgs::Access;
+  const i64 vector = kVectorBytes / args.element_bytes, word = 4 / args.element_bytes;
+  const i64 most = args.loads == elements ? args.kMostSingleLoads * kCopyThreads
+                                          : args.kTileBytes / args.element_bytes;
+  const i64 room = std::clamp(wanted_elements, kTileSide * kTileSide, most);
+  const i64 padded_room = args.kPaddedBytes / args.element_bytes;
+  const i64 column_step = args.loads == vectors || args.stores == flat ? vector : 1;
+  const i64 row_step = args.stores == vectors || args.loads == flat ? vector : 1;
+
+  if (args.loads == flat) {
+    args.pitch = args.tile_columns = columns;
+  } else {
+    const i64 height = args.stores == flat ? rows : std::min(rows, kTileSide);
+    args.tile_columns =
+        even_share(columns, std::min(room / height, padded_room / height - 3), column_step);
+    args.pitch = (ceil_div(args.tile_columns, word) | 1) * word;  // odd, to spread a column's banks
+  }
+  const i64 tallest = std::min(room / args.tile_columns, padded_room / args.pitch);
+  args.tile_rows = args.stores == flat ? rows : even_share(rows, tallest, row_step);
+
+  const i64 loaded_line = args.tile_columns * (args.loads == flat ? args.tile_rows : 1);
+  args.loads_per_row = Divisor::of(loaded_line / (args.loads == elements ? 1 : vector));
+  args.stores_per_column = Divisor::of(args.tile_rows / (args.stores == vectors ? vector : 1));
+}
 
 class Piece {
  public:
@@ -41,20 +75,21 @@ class Piece {
 
   void plan(Builder& builder) && {
     seconds_ =
-        builder.device().memory_seconds(elements() * (size_of(from_.dtype) + size_of(to_.dtype))) /
+        builder.device().memory_seconds(count() * (size_of(from_.dtype) + size_of(to_.dtype))) /
         kShareOfPeakBandwidth;
     const size_t across = fastest_in_source();
-    // A target run of one vector is gathered just as well by threads that walk the source.
+    // A short target run is gathered just as well by threads that walk the source.
     const bool turns = across != 0 && from_.dtype == to_.dtype &&
-                       runs_[0].extent * size_of(to_.dtype) > kVectorBytes;
+                       (runs_[0].extent * size_of(to_.dtype) > kVectorBytes ||
+                        (!stores(runs_[0], kVectorBytes) && stores_flat(across)));
     turns ? plan_transpose(builder, across) : plan_move(builder);
   }
 
  private:
-  i64 elements() const {
-    i64 count = 1;
-    for (const Run& run : runs_) count *= run.extent;
-    return count;
+  i64 count() const {
+    i64 product = 1;
+    for (const Run& run : runs_) product *= run.extent;
+    return product;
   }
 
   // Walks the axis from its other end on both sides.
@@ -89,20 +124,44 @@ class Piece {
     return fastest;
   }
 
+  bool aligned_but_for(const View& side, i64 Run::* stride, int bytes, const Run* first,
+                       const Run* second = nullptr) const {
+    return side.slot_alignment >= bytes && side.buffer.offset % bytes == 0 &&
+           std::ranges::all_of(runs_, [&](const Run& run) {
+             return &run == first || &run == second || run.*stride % bytes == 0;
+           });
+  }
+
   // Whether one side of `along` is dense, and can be moved in whole aligned units of `bytes`.
   bool in_units(const View& side, i64 Run::* stride, const Run& along, i64 length,
                 int bytes) const {
     const int element = size_of(side.dtype);
-    if (along.*stride != element || length * element % bytes != 0) return false;
-    if (side.slot_alignment < bytes || side.buffer.offset % bytes != 0) return false;
-    return std::ranges::all_of(
-        runs_, [&](const Run& run) { return &run == &along || run.*stride % bytes == 0; });
+    return along.*stride == element && length * element % bytes == 0 &&
+           aligned_but_for(side, stride, bytes, &along);
   }
   bool loads(const Run& along, int bytes) const {
     return !from_ || in_units(from_, &Run::from_stride, along, along.valid, bytes);
   }
   bool stores(const Run& along, int bytes) const {
     return in_units(to_, &Run::to_stride, along, along.extent, bytes);
+  }
+
+  // Whether whole lines of `inner` follow each other along `outer`, and make whole aligned vectors.
+  bool is_flat(const View& side, i64 Run::* stride, const Run& inner, const Run& outer,
+               i64 lines) const {
+    const int element = size_of(side.dtype);
+    if (inner.extent * element > kLongestFlatLineBytes || inner.*stride != element ||
+        outer.*stride != inner.extent * element || outer.*stride * lines % kVectorBytes != 0) {
+      return false;
+    }
+    return aligned_but_for(side, stride, kVectorBytes, &inner, &outer);
+  }
+  bool loads_flat(size_t across) const {
+    return !runs_[across].padded() &&
+           is_flat(from_, &Run::from_stride, runs_[across], runs_[0], runs_[0].valid);
+  }
+  bool stores_flat(size_t across) const {
+    return is_flat(to_, &Run::to_stride, runs_[0], runs_[across], runs_[across].extent);
   }
 
   void plan_move(Builder& builder) {
@@ -128,7 +187,7 @@ class Piece {
                   : unit == 4              ? move4
                                            : move16;
     }
-    args.items = elements();
+    args.items = count();
     for (const Run& run : runs_) args.axes[args.rank++] = run.axis();
     launch(builder, "move", ceil_div(args.items, kCopyThreads * MoveArgs::kItemsPerThread), args);
   }
@@ -136,7 +195,6 @@ class Piece {
   // Makes the source's next axis part of the columns, if it continues them in the source.
   size_t extend_columns(size_t across, TransposeArgs& args) {
     Run& columns = runs_[across];
-    args.columns_per_run = Divisor::of(columns.extent);
     for (size_t index = 1; index < runs_.size() && !columns.padded(); ++index) {
       Run& next = runs_[index];
       if (index == across || next.from_stride != columns.extent * columns.from_stride) continue;
@@ -150,31 +208,20 @@ class Piece {
   }
 
   void plan_transpose(Builder& builder, size_t across) {
+    using enum TransposeArgs::Access;
     TransposeArgs args{};
-    const int element = args.element_bytes = size_of(to_.dtype);
+    args.element_bytes = size_of(to_.dtype);
     if (runs_[across].from_stride < 0) reverse(runs_[across]);
-    args.vector_stores = stores(runs_[0], kVectorBytes);
-    across = extend_columns(across, args);
+    args.columns_per_run = Divisor::of(runs_[across].extent);
+    args.stores = stores(runs_[0], kVectorBytes) ? vectors : stores_flat(across) ? flat : elements;
+    if (args.stores != flat) across = extend_columns(across, args);
     const Run &rows = runs_[0], &columns = runs_[across];
-    args.vector_loads = loads(columns, kVectorBytes);
-    const i64 per_load = args.vector_loads ? kVectorBytes / element : 1;
-    const i64 per_store = args.vector_stores ? kVectorBytes / element : 1;
+    const bool may_be_flat = args.stores != flat && loads_flat(across);
+    args.loads = loads(columns, kVectorBytes) ? vectors : may_be_flat ? flat : elements;
 
-    // Square if both sides are long enough; otherwise the longer one takes up the room.
-    const auto even_share = [](i64 extent, i64 most, i64 multiple) {
-      most = most / multiple * multiple;
-      return round_up(ceil_div(extent, ceil_div(extent, most)), multiple);
-    };
-    const i64 few_rows = std::min(rows.extent, kTileSide);
-    const i64 widest = std::min(args.kTileElements / few_rows, args.kPaddedElements / few_rows - 1);
-    args.tile_columns = even_share(columns.extent, widest, per_load);
-    args.pitch = args.tile_columns | 1;
-    const i64 tallest =
-        std::min(args.kTileElements / args.tile_columns, args.kPaddedElements / args.pitch);
-    args.tile_rows = even_share(rows.extent, tallest, per_store);
-
-    args.loads_per_row = Divisor::of(args.tile_columns / per_load);
-    args.stores_per_column = Divisor::of(args.tile_rows / per_store);
+    // Smaller tiles let a small tensor fill the device.
+    const i64 share = count() / (kTilesPerUnit * builder.device().compute_units);
+    shape_tile(args, rows.extent, columns.extent, share);
     args.row_tiles = Divisor::of(ceil_div(rows.extent, args.tile_rows));
     args.column_tiles = Divisor::of(ceil_div(columns.extent, args.tile_columns));
     args.rows = rows.axis();

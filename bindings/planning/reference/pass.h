@@ -23,10 +23,13 @@ inline Values wide_scratch(Builder& builder, const Extents& shape, i64 parts = 1
   return values;
 }
 
-// Enough parts to give a GPU's threads work, and few enough for one thread to add up.
+// Enough parts to keep a GPU's threads many and short, and few enough for one thread to add up.
 inline i64 parts_for(i64 results, i64 terms) {
-  constexpr i64 kEnoughThreads = 1 << 18, kMostParts = 4096, kLeastTerms = 64;
-  return std::clamp<i64>(std::min(kEnoughThreads / results, terms / kLeastTerms), 1, kMostParts);
+  constexpr i64 kEnoughThreads = 1 << 18, kMostSums = 1 << 23;
+  constexpr i64 kMostParts = 4096, kLeastTerms = 64, kManyTerms = 1 << 15;
+  const i64 wanted = std::max(kEnoughThreads / results, terms / kManyTerms);
+  return std::clamp<i64>(std::min({wanted, terms / kLeastTerms, kMostSums / results}), 1,
+                         kMostParts);
 }
 
 // Splits the C axis into groups.
