@@ -34,7 +34,7 @@ def _has_real_gpu(vendor):
 
 REAL_VENDORS = [vendor for vendor in RUNTIMES if _has_real_gpu(vendor)]
 _MODELS = [pytest.param(arch, marks=pytest.mark.model) for arch in MODELLED]
-_REAL = [pytest.param(RUNTIMES[vendor], marks=pytest.mark.gpu) for vendor in REAL_VENDORS]
+REAL = [pytest.param(RUNTIMES[vendor], marks=pytest.mark.gpu) for vendor in REAL_VENDORS]
 
 
 def pytest_configure(config):
@@ -74,12 +74,12 @@ def open_device(name):
     return Device(stand_in.device_name(name), name, stand_in)
 
 
-@pytest.fixture(params=["cpu", *_MODELS, *_REAL])
+@pytest.fixture(params=["cpu", *_MODELS, *REAL])
 def device(request):
     return open_device(request.param)
 
 
-@pytest.fixture(params=[*_MODELS, *_REAL])
+@pytest.fixture(params=[*_MODELS, *REAL])
 def gpu(request):
     return open_device(request.param)
 

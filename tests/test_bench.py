@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 
 import pytest
@@ -72,6 +73,7 @@ def test_every_section_on_the_cpu(capsys):
     assert all(target["verdict"].endswith("(partial)") for target in report["targets"])
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 def test_every_section_on_the_gpu(capsys):
     report = check_every_section(capsys, "cuda")
@@ -114,7 +116,7 @@ def test_contenders_take_turns_and_get_their_median():
         for name, calls in (("a", 2), ("b", 3))
     ]
     assert clock.race(samplers, budget=3.0) == [2.0, 2.0]
-    assert "".join(order) == "ababab"
+    assert [set(order[at : at + 2]) for at in (0, 2, 4)] == [{"a", "b"}] * 3
 
 
 def conv_row(name, ours, tags=("dense", "wide", "16-bit"), **more):
@@ -152,3 +154,12 @@ def test_a_saved_run_prints_and_plots_again(capsys, tmp_path):
     assert capsys.readouterr().out.splitlines() == [x for x in measured if " rows in " not in x]
     assert sum(line.startswith("resnet/tiny") for line in measured) == 3
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_killed_run_leaves_its_finished_rows(monkeypatch, tmp_path):
+    monkeypatch.setattr(dlops, "conv_backward_data", lambda *_, stream=None, **__: sys.exit())
+    with pytest.raises(SystemExit):
+        main(["bench", "conv", *TINY, "--device", "cpu", "--save", str(tmp_path / "run.json")])
+    report = Report.load([tmp_path / "run.json"])
+    assert report.rows[0].speedup() > 0
+    assert targets.outcomes(report)[0].verdict.endswith("(partial)")

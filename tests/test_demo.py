@@ -9,13 +9,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from conftest import REAL_VENDORS, RUNTIMES, open_device
+from conftest import REAL, open_device
 from support import unavailable
 
 from dlops.cli import main
 from dlops.demo import assets, vae_block
 
-DEVICES = ["cpu", *(pytest.param(RUNTIMES[v], marks=pytest.mark.gpu) for v in REAL_VENDORS)]
 CATS = range(281, 286)  # of ImageNet's classes
 
 
@@ -68,7 +67,7 @@ def demo(capsys, *arguments):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("fp16", 0.05)])
-@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("name", ["cpu", *REAL])
 def test_logits_match_timm(name, dtype, tolerance, weights, timm_logits, capsys):
     open_device(name)
     report = demo(capsys, "--weights", weights, "--device", name, "--dtype", dtype)

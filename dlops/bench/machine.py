@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import platform
+import random
 import re
 import statistics
 import time
@@ -96,7 +97,8 @@ class Machine:
     def race(self, samplers: Sequence[Sampler], budget: float) -> list[float]:
         """Each one's median seconds per call, from about `budget` seconds of samples.
 
-        They take turns, so that a drifting clock or a warming chip meets all of them alike.
+        They take turns, so that a drifting clock meets all of them alike. The order in a round is
+        random: on a power-limited card, a time depends on what ran just before.
         """
         fastest = min((sampler.seconds / sampler.calls for sampler in samplers), default=0.0)
         counts = [
@@ -106,7 +108,8 @@ class Machine:
             else max(3, min(_MOST_SAMPLES, int(budget / max(sampler.seconds, 1e-9))))
             for sampler in samplers
         ]
-        turns = sorted(((i + 0.5) / n, at) for at, n in enumerate(counts) for i in range(n))
+        draw = random.Random(0).random
+        turns = sorted(((i + draw()) / n, at) for at, n in enumerate(counts) for i in range(n))
         samples: list[list[float]] = [[] for _ in samplers]
         elapsed = self._clock([samplers[at].run for _, at in turns])
         for (_, at), seconds in zip(turns, elapsed, strict=True):

@@ -1,7 +1,7 @@
 """What a benchmark run records. It is saved as JSON, and everything printed derives from it."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +79,6 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     # Why the rows fall short of what the targets are stated for, if they do.
     caveats: dict[str, str] = field(default_factory=dict)
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def load(cls, paths: list[Path]) -> "Report":

@@ -6,7 +6,7 @@ from dataclasses import replace
 from . import conv, host, norms
 from .machine import machine_for
 from .options import CPU_SECTIONS, SECTIONS, Options
-from .results import Report, Row
+from .results import Report
 from .session import Session
 
 _RUNNERS: dict[str, Callable[[Session], None]] = {
@@ -23,9 +23,12 @@ _RUNNERS: dict[str, Callable[[Session], None]] = {
 
 
 def run(
-    options: Options, on_start: Callable[[Report], None], on_row: Callable[[Row], None]
+    options: Options, on_start: Callable[[Report], None], on_row: Callable[[Report], None]
 ) -> Report:
-    """Measures, and returns what it has even if the device faults or the user interrupts."""
+    """Measures, and returns what it has even if the device faults or the user interrupts.
+
+    `on_row` is given the report each time that a row has been added to it.
+    """
     machine = machine_for(options.device)
     default = CPU_SECTIONS if machine.kind == "cpu" else tuple(SECTIONS)
     options = replace(options, sections=options.sections or default)

@@ -47,7 +47,7 @@ class Session:
     machine: Machine
     options: Options
     report: Report
-    on_row: Callable[[Row], None]
+    on_row: Callable[[Report], None]
 
     def wants(self, name: str) -> bool:
         """A pattern matches a row's whole name, its suite, or its name within the suite."""
@@ -78,7 +78,7 @@ class Session:
                 fill(row)
         finally:
             self.report.rows.append(row)
-            self.on_row(row)
+            self.on_row(self.report)
 
     def reference(self, call: Call) -> list[torch.Tensor]:
         """The results of `call`, which runs once and so is not worth autotuning."""

@@ -5,12 +5,12 @@ if a row failed or gave a wrong result; a missed target does not change it.
 """
 
 import argparse
-import functools
 import json
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from ..bench.options import SECTIONS, Options
 from ..bench.results import DLOPS, Report, Row, Timing
@@ -114,6 +114,12 @@ def _print_summary(report: Report) -> None:
         print(f"FAILED rows: {', '.join(failed)}")
 
 
+def _save(document: dict[str, Any], path: Path) -> None:
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps(document, default=vars) + "\n")
+    draft.replace(path)
+
+
 def _measure(args: argparse.Namespace) -> Report:
     if unknown := [section for section in args.sections if section not in SECTIONS]:
         raise ValueError(f"{unknown[0]!r} is not a section; use {', '.join(SECTIONS)}")
@@ -132,13 +138,18 @@ def _measure(args: argparse.Namespace) -> Report:
     )
     start = time.monotonic()
 
-    def progress(row: Row) -> None:
-        print(f"{time.monotonic() - start:6.1f} s  {row.label}", file=sys.stderr, flush=True)
+    def progress(report: Report) -> None:
+        row = report.rows[-1]
+        if args.json:
+            print(f"{time.monotonic() - start:6.1f} s  {row.label}", file=sys.stderr, flush=True)
+        else:
+            _print_row(args.verbose, row)
+        if args.save:  # a run that is killed leaves its finished rows
+            unfinished = report.caveats | {"stopped": "the run did not finish"}
+            _save(vars(replace(report, caveats=unfinished)), args.save)
 
-    if args.json:
-        report = run_sections(options, lambda _: None, progress)
-    else:
-        report = run_sections(options, _print_start, functools.partial(_print_row, args.verbose))
+    report = run_sections(options, (lambda _: None) if args.json else _print_start, progress)
+    if not args.json:
         print(f"{len(report.rows)} rows in {time.monotonic() - start:.1f} s")
     if not report.rows:
         raise ValueError(f"--rows {' '.join(args.rows)} matches no row of these sections")
@@ -154,12 +165,12 @@ def run(args: argparse.Namespace) -> int:
         from ..bench.plot import save_plot
 
     report = Report.load(args.load) if args.load else _measure(args)
-    document = report.as_json() | {
+    document = asdict(report) | {
         "suite_speedups": suite_speedups(report),
         "targets": [asdict(outcome) for outcome in outcomes(report)],
     }
     if args.save:
-        args.save.write_text(json.dumps(document, indent=1) + "\n")
+        _save(document, args.save)
     if args.json:
         print_json(document)
     else:

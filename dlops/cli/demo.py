@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..bench.workloads import DTYPE_NAMES
 from .devices import Device, choose_device
 from .output import format_seconds, print_json, print_table
+from .problem import add_dtype_argument
 
 _TOP = 5
 _BLOCK_TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("image", nargs="?", type=Path, help="default: the cat that scikit-image ships")
     add("--weights", type=Path, metavar="FILE", help="timm's resnet18, as a local safetensors file")
     add("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else cpu)")
-    dtypes = [*DTYPE_NAMES, *DTYPE_NAMES.values()]
-    add("--dtype", type=str.lower, choices=dtypes, help="default: fp16 on a GPU, fp32 on the CPU")
+    add_dtype_argument(parser, None, "default: fp16 on a GPU, fp32 on the CPU")
 
 
 def _classify(args: argparse.Namespace, device: Device, dtype: str) -> dict[str, Any]:
@@ -95,8 +94,7 @@ def run(args: argparse.Namespace) -> int:
     from ..demo.vae_block import run_block
 
     device = choose_device(args.device)
-    dtype = DTYPE_NAMES.get(args.dtype, args.dtype)
-    dtype = dtype or ("float32" if device.id == "cpu" else "float16")
+    dtype = args.dtype or ("float32" if device.id == "cpu" else "float16")
     if not args.json:
         print(f"dlops on {device}, in {dtype}", flush=True)
     resnet = _classify(args, device, dtype)

@@ -67,6 +67,18 @@ class Problem:
         return f"{self.direction} {self.shape}, {order}{split}"
 
 
+def add_dtype_argument(parser: argparse.ArgumentParser, default: str | None, text: str) -> None:
+    """Takes either spelling of a type, and stores the long one."""
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: DTYPE_NAMES.get(name.lower(), name.lower()),
+        choices=DTYPE_NAMES.values(),
+        default=default,
+        metavar="|".join(DTYPE_NAMES),
+        help=text,
+    )
+
+
 def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("direction", help=f"{', '.join(DIRECTIONS)}, or a whole `MIOpenDriver conv...` line")
@@ -80,8 +92,7 @@ def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pad", nargs="+", help="on both sides (default: half the filter)")
     add("--dilation", nargs="+", default=["1"])
     add("--rank", type=int, choices=(1, 2, 3), help="spatial axes (default: as given, else 2)")
-    dtypes = [*DTYPE_NAMES, *DTYPE_NAMES.values()]
-    add("--dtype", type=str.lower, choices=dtypes, default="fp16", help="default fp16")
+    add_dtype_argument(parser, "fp16", "default fp16")
     add("--split-k", type=int, metavar="N", help="for bwd-weight (default: automatic)")
     add("--channels-first", action="store_true", help="lay the tensors out as NCHW")
     add("--kernel-sets", metavar="TOML", help="compile and register these kernels first")
@@ -111,8 +122,7 @@ def _shape_from_options(args: argparse.Namespace) -> ConvShape:
         given[name] = values * (rank // len(values))
     spans = zip(given["filter"], given["dilation"], strict=True)
     given.setdefault("pad", tuple(taps // 2 * step for taps, step in spans))
-    dtype = DTYPE_NAMES.get(args.dtype, args.dtype)
-    return ConvShape(args.n, args.c, args.k, args.g, dtype=dtype, **given)
+    return ConvShape(args.n, args.c, args.k, args.g, dtype=args.dtype, **given)
 
 
 def _check(shape: ConvShape) -> None:
