@@ -139,7 +139,7 @@ def _build(declared: Sequence[Declared], compiler: str | None, level: int, notic
             logging.getLogger("dlops").log(level, notice)
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
-        images = pool.map(lambda key: image_of(*key, work[key], announce), work)
+        images = pool.map(lambda key: image_of(key[0], key[1], work[key], announce), work)
         units = [
             CompiledUnit(unit, {target.name: image})
             for (unit, target), image in zip(work, images, strict=True)

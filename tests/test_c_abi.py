@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import unavailable
 
 import dlops
 
@@ -47,6 +48,13 @@ def test_contract(contract, scenario):
     if SANITIZED and "allocates" in scenario:
         pytest.skip("AddressSanitizer owns malloc")
     run(contract, scenario)
+
+
+@pytest.mark.parametrize("arch", ["cpu", "gfx942", "sm_80", "sm_90a"])
+def test_planning_survives_extreme_numbers(contract, arch):
+    if arch not in ["cpu", *dlops.info()["targets"]]:
+        unavailable(f"DLOPS_TARGETS of this build lacks {arch}")
+    run(contract, "fuzz", arch)
 
 
 def test_the_example(example, device):

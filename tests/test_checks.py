@@ -35,7 +35,7 @@ BAD_VALUES = [
     ("conv", (X, WEIGHT), {"dilation": -1}, "dilation is -1"),
     ("conv", (X, WEIGHT), {"padding": -1}, "padding is -1"),
     ("conv", (X, WEIGHT), {"padding": 2**31}, "padding is 2147483648"),
-    ("conv", (X, WEIGHT), {"upsample": 2**30}, r"the result .* over 2\^48"),
+    ("conv", (X, WEIGHT), {"upsample": 2**30}, r"the result .* over 2\^40"),
     ("conv", (X, WEIGHT), {"padding": 5, "padding_mode": "reflect"}, "smaller than the size"),
     ("conv", (X, WEIGHT), {"residual": X}, r"residual has the shape .* \(2, 4, 3, 3\)"),
     ("conv", (X, WEIGHT), {"history": X}, "history needs a time axis"),

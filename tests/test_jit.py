@@ -16,6 +16,7 @@ import dlops
 from dlops import jit, reference
 from dlops.cli import main
 from dlops.codegen import on_demand
+from dlops.kernelsets import TARGETS, KernelSet, shipped
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples/kernel_sets.toml"
 TILE = {"algorithm": "igemm", "dtypes": "float16", "tile_m": 64, "tile_n": 64}
@@ -73,6 +74,20 @@ def test_each_compiler_and_the_cache(compiler, target, monkeypatch):
     assert f"{compiled.kernels[0]}_conv".encode() in compiled.images
     monkeypatch.setattr(on_demand, "_compile", lambda *_: pytest.fail("it compiled again"))
     assert jit.compile(TILE, targets=target, compiler=compiler) == compiled
+
+
+@pytest.mark.parametrize(("compiler", "target"), [("hiprtc", "gfx942"), ("nvrtc", "sm_90a")])
+def test_run_time_compilers_accept_every_header(compiler, target):
+    if compiler == "hiprtc":
+        require_hiprtc()
+    samples = {
+        config.header: KernelSet("sample", (config,), item.families, item.dtypes[-1:])
+        for item in shipped()
+        if TARGETS[target].family in item.families
+        for config in item.configs
+    }
+    compiled = jit.compile(*samples.values(), targets=target, compiler=compiler)
+    assert len(compiled.kernels) == len(samples)
 
 
 def test_a_crashing_compiler_is_an_error_or_is_passed_over(hip_python):

@@ -58,7 +58,7 @@ Layout image_layout_of(const char* text, const Shaped& image, const Shaped& weig
 i64 checked_extent(__int128 extent, int spatial) {
   if (extent > kMaxElements) {
     fail(DLOPS_ERROR_VALUE, "the ", "DHW"[spatial],
-         " axis grows to over 2^48; use a smaller stride, padding or upsample");
+         " axis grows to over 2^40; use a smaller stride, padding or upsample");
   }
   return static_cast<i64>(extent);
 }

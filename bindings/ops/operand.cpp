@@ -81,7 +81,7 @@ void check_shape(const Dims& shape, const std::string& name) {
     }
     if (extent > kMaxElements / elements) {
       fail(DLOPS_ERROR_VALUE, name, " has the shape ", tuple_text(shape),
-           ", whose extents multiply to over 2^48; use a smaller tensor");
+           ", whose extents multiply to over 2^40; use a smaller tensor");
     }
     elements *= std::max<i64>(extent, 1);
   }

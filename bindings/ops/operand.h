@@ -11,7 +11,7 @@
 namespace dlops {
 
 // These bounds keep every product that the checks and the planners form within 64 bits.
-inline constexpr i64 kMaxElements = i64{1} << 48;
+inline constexpr i64 kMaxElements = i64{1} << 40;
 inline constexpr i64 kMaxSpanBytes = i64{1} << 56;
 
 using Dims = std::vector<i64>;  // one entry an axis, in the caller's order

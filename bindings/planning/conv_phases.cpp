@@ -2,8 +2,12 @@
 
 #include <numeric>
 
+#include "core/error.h"
+
 namespace dlops {
 namespace {
+
+constexpr i64 kMostPhases = 1 << 14;
 
 ConvForward phase_along(ConvForward phase, const ConvGeometry& forward, int spatial, i64 residue) {
   const int axis = kD + spatial;
@@ -13,7 +17,9 @@ ConvForward phase_along(ConvForward phase, const ConvGeometry& forward, int spat
   const i64 origin = residue + forward.padding.before[spatial];
 
   i64 first = 0;
-  while (first < all_taps && (origin - first * dilation) % stride != 0) ++first;
+  while (first < all_taps && (origin - first * dilation) % stride != 0) {
+    if (++first == tap_step) first = all_taps;  // the residues repeat from here
+  }
   const i64 taps = ceil_div(all_taps - first, tap_step);
   const i64 last = first + (taps - 1) * tap_step;
   const i64 outputs = ceil_div(phase.out.shape[axis] - residue, stride);
@@ -41,6 +47,9 @@ std::vector<ConvForward> backward_data_phases(const ConvBackwardData& problem) {
   std::vector<ConvForward> phases{whole};
   for (int spatial = 0; spatial < 3; ++spatial) {
     const i64 residues = std::min(problem.geometry.stride[spatial], problem.dx.shape[kD + spatial]);
+    if (residues * std::ssize(phases) > kMostPhases) {
+      fail(DLOPS_ERROR_UNSUPPORTED, "its strides multiply to over ", kMostPhases);
+    }
     std::vector<ConvForward> finer;
     for (const ConvForward& phase : phases) {
       for (i64 residue = 0; residue < residues; ++residue) {

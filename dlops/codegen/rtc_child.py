@@ -46,8 +46,8 @@ def _open_nvrtc() -> ctypes.CDLL:
     ]
     for path in wheels[:1]:
         for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(builtins)  # NVRTC opens it by name
-        return ctypes.CDLL(path)
+            ctypes.CDLL(str(builtins))  # NVRTC opens it by name
+        return ctypes.CDLL(str(path))
     for name in ("libnvrtc.so.13", "libnvrtc.so.12"):
         try:
             return ctypes.CDLL(name)

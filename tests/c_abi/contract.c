@@ -93,7 +93,7 @@ static void bad_descriptors(void) {
   WITH(x.dl.byte_offset = UINT64_MAX - 15, "outside the address space");
   WITH(x.dl.strides = ((int64_t[]){0, 0, INT64_MAX / 2}), "spans over 2^56");
   WITH(x.dl.shape = ((int64_t[]){1, 1, -8}), "negative");
-  WITH(x.dl.shape = ((int64_t[]){1LL << 32, 1, 1LL << 32}), "over 2^48");
+  WITH(x.dl.shape = ((int64_t[]){1LL << 32, 1, 1LL << 32}), "over 2^40");
   WITH(params.activation = 5, "activation is 5");
   WITH(params.geometry.padding.mode[0] = -1, "padding_mode is -1");
 }
@@ -186,14 +186,17 @@ static int64_t pick(const int64_t* usual, int count) {
 #define PICK(...) pick((int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
 
 /* Nearly valid calls with a few extreme numbers must plan, or be refused as the caller's fault. */
-static void fuzz(void) {
+static void fuzz(const char* arch) {
+  static const dlops_op ops[] = {DLOPS_OP_CONV, DLOPS_OP_CONV_TRANSPOSE, DLOPS_OP_GROUP_NORM};
   int planned = 0;
-  for (int round = 0; round < 20000; ++round) {
-    const int ndim = 3 + rand() % 3, is_conv = rand() % 2;
+  for (int round = 0; round < 9000; ++round) {
+    const int ndim = 3 + rand() % 3;
     int64_t shapes[2][5], strides[5];
     char layout[8] = {0};
     reset();
+    dlops_conv_transpose_params transposed;
     dlops_group_norm_params norm;
+    dlops_params_init(DLOPS_OP_CONV_TRANSPOSE, &transposed, sizeof transposed);
     dlops_params_init(DLOPS_OP_GROUP_NORM, &norm, sizeof norm);
     norm.num_groups = params.geometry.groups = PICK(1, 1, 1, 2);
     for (int axis = 0; axis < ndim; ++axis) {
@@ -205,30 +208,36 @@ static void fuzz(void) {
       params.geometry.dilation[axis % 3] = PICK(1, 1, 2);
       params.upsample[axis % 3] = PICK(1, 1, 2);
       params.geometry.padding.before[axis % 3] = PICK(0, 1, 2);
-      params.geometry.padding.mode[axis % 3] = (int32_t)PICK(0, 1, 2);
+      params.geometry.padding.mode[axis % 3] = round % 3 == 1 ? 0 : (int32_t)PICK(0, 1, 2);
     }
     params.geometry.padding.same = rand() % 8 == 0;
+    transposed.geometry = params.geometry;
     norm.padding = params.geometry.padding;
-    norm.base.layout = params.base.layout = rand() % 8 ? NULL : layout;
     x.dl =
         (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, shapes[0], rand() % 2 ? strides : NULL, 0};
     weight.dl = (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, shapes[1], NULL, 0};
 
-    const dlops_op op = is_conv ? DLOPS_OP_CONV : DLOPS_OP_GROUP_NORM;
-    const void* given = is_conv ? (void*)&params : (void*)&norm;
-    tensors[1] = is_conv ? &weight : NULL; /* both ops have x first and out sixth */
+    const dlops_op op = ops[round % 3];
+    dlops_params* const given =
+        (dlops_params*[]){&params.base, &transposed.base, &norm.base}[round % 3];
+    given->layout = rand() % 8 ? NULL : layout;
+    given->arch = arch;
+    /* Each op has x first, a convolution's weight second, and its result last. */
+    const int count = op == DLOPS_OP_CONV_TRANSPOSE ? DLOPS_CONV_TRANSPOSE_SLOTS : SLOTS;
+    const dlops_tensor* operands[SLOTS] = {&x, op == DLOPS_OP_GROUP_NORM ? NULL : &weight};
+    operands[count - 1] = &out;
     dlops_result described;
-    dlops_status status = dlops_infer(op, given, tensors, SLOTS, OUT, &described);
+    dlops_status status = dlops_infer(op, given, operands, count, count - 1, &described);
     if (status == DLOPS_OK) {
       out.dl =
           (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, described.shape, described.strides, 0};
-      status = dlops_plan_create(op, given, tensors, SLOTS, &plan);
+      status = dlops_plan_create(op, given, operands, count, &plan);
       planned += status == DLOPS_OK;
       dlops_plan_release(plan);
     }
-    EXPECT(status != DLOPS_ERROR_INTERNAL);
+    EXPECT(status != DLOPS_ERROR_INTERNAL && !strstr(dlops_last_error(), "out of host memory"));
   }
-  EXPECT(planned > 4000);
+  EXPECT(planned > 1500);
 }
 
 int main(int argc, char** argv) {
@@ -242,6 +251,6 @@ int main(int argc, char** argv) {
   SCENARIO(checks_at_run_time);
   SCENARIO(plans_outlive_the_cache);
   SCENARIO(a_repeated_call_allocates_nothing);
-  SCENARIO(fuzz);
+  if (argc == 3 && strcmp(argv[1], "fuzz") == 0) return fuzz(argv[2]), 0;
   return 2;
 }
