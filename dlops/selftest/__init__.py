@@ -40,14 +40,13 @@ def check_kernel(kernel: Kernel, device: str, limit: int = PROBLEMS_PER_CHECK) -
 
 
 def _check(kernel: str, op: str, dtype: str, device: str, limit: int) -> Check:
-    passed, refusal = 0, "the op has no problems"
+    passed = 0
     for problem in problems(dtype):
         if problem.op != op or passed == limit:
             continue
         try:
             failure = _run(problem, kernel, device)
-        except dlops.InvalidValueError as error:  # the kernel declines, before anything runs
-            refusal = str(error)
+        except dlops.InvalidValueError:  # the kernel declines, before anything runs
             continue
         except dlops.Error as error:
             failure = str(error)
@@ -55,7 +54,7 @@ def _check(kernel: str, op: str, dtype: str, device: str, limit: int) -> Check:
             return Check(kernel, op, dtype, "failed", f"{problem.title}: {failure}")
         passed += 1
     if passed == 0:
-        return Check(kernel, op, dtype, "skipped", f"it accepts no test problem ({refusal})")
+        return Check(kernel, op, dtype, "skipped", "it accepts none of the test problems")
     return Check(kernel, op, dtype, "passed", f"problems: {passed}")
 
 

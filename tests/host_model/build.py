@@ -25,7 +25,8 @@ KERNEL_FLAGS = (
     "-DDLOPS_HOST_MODEL=1 -O1 -nostdlib -fvisibility=hidden -fno-exceptions -fno-rtti "
     "-fno-math-errno -fno-asynchronous-unwind-tables -fsanitize=alignment,bounds"
 ).split()
-ASAN_FLAGS = "-fsanitize=address --param=asan-use-after-return=0 -g1".split()
+# Arrays on the stack are left to the check of bounds, which is much quicker to compile.
+ASAN_FLAGS = "-fsanitize=address --param=asan-stack=0 -Og -g1".split()
 MACHINE_SOURCES = ("scheduler", "memory", "lds", "wave_instructions", "matrix_instructions")
 
 

@@ -21,9 +21,6 @@ bool is_allocated(const void* first, size_t bytes);
 std::string describe_address(const void* address);
 // The first byte beside an allocation that was written to, or null. Repairs the damage.
 const void* find_stray_write();
-// Tells AddressSanitizer, if it is there.
-void forbid(const void* first, size_t bytes);
-void permit(const void* first, size_t bytes);
 
 // ---- lds.cpp ----
 

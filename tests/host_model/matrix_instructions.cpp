@@ -1,6 +1,9 @@
 // Matrix instructions, by the register layouts that the vendors document. Nothing here is shared
 // with the kernels' fragment code, so a mistake in one of the two gives a wrong product.
 #include <cstring>
+#include <map>
+#include <tuple>
+#include <vector>
 
 #include "host_model/machine.h"
 
@@ -59,6 +62,31 @@ OutputCell output_cell(const MatrixShape& shape, int lane, int element) {
   return {lane / 4 + element / 2 * 8, lane % 4 * 2 + element % 2};
 }
 
+// For each lane and then each of its elements, the index of a cell in a square of kMaxSide: by k
+// and line for the inputs, and by row and column for the result.
+struct Layout {
+  std::vector<int> a, b, d;
+};
+
+const Layout& layout_of(const MatrixShape& shape, int wave_size) {
+  static std::map<std::tuple<MatrixUnit, int, int, int>, Layout> known;
+  Layout& layout = known[{shape.unit, shape.m, shape.n, shape.k}];
+  for (int lane = layout.d.empty() ? 0 : wave_size; lane < wave_size; ++lane) {
+    for (const bool is_a : {true, false}) {
+      const int count = inputs_per_lane(shape, is_a ? shape.m : shape.n, wave_size);
+      for (int element = 0; element < count; ++element) {
+        const InputCell cell = input_cell(shape, is_a, lane, element, count);
+        (is_a ? layout.a : layout.b).push_back(cell.k * kMaxSide + cell.line);
+      }
+    }
+    for (int element = 0; element < shape.m * shape.n / wave_size; ++element) {
+      const OutputCell cell = output_cell(shape, lane, element);
+      layout.d.push_back(cell.row * kMaxSide + cell.column);
+    }
+  }
+  return layout;
+}
+
 float decode(const void* registers, int element, DType dtype) {
   if (dtype == DType::f32) return static_cast<const float*>(registers)[element];
   if (dtype == DType::f16) return static_cast<const _Float16*>(registers)[element];
@@ -71,9 +99,9 @@ void multiply(void* const* lanes, int wave_size) {
     return *static_cast<const Operands*>(lanes[lane]);
   };
   const MatrixShape shape = *at(0).shape;
-  const int a_count = inputs_per_lane(shape, shape.m, wave_size);
-  const int b_count = inputs_per_lane(shape, shape.n, wave_size);
-  float a[kMaxSide][kMaxSide], b[kMaxSide][kMaxSide];  // by k, then line
+  const Layout& layout = layout_of(shape, wave_size);
+  const int a_count = layout.a.size() / wave_size, b_count = layout.b.size() / wave_size;
+  float a[kMaxSide * kMaxSide], b[kMaxSide * kMaxSide], product[kMaxSide * kMaxSide];
   for (int lane = 0; lane < wave_size; ++lane) {
     const Operands& mine = at(lane);
     if (shape.unit == MatrixUnit::rdna3_wmma && lane >= 16) {
@@ -84,29 +112,27 @@ void multiply(void* const* lanes, int wave_size) {
       continue;
     }
     for (int element = 0; element < a_count; ++element) {
-      const InputCell cell = input_cell(shape, true, lane, element, a_count);
-      a[cell.k][cell.line] = decode(mine.a, element, shape.dtype);
+      a[layout.a[lane * a_count + element]] = decode(mine.a, element, shape.dtype);
     }
     for (int element = 0; element < b_count; ++element) {
-      const InputCell cell = input_cell(shape, false, lane, element, b_count);
-      b[cell.k][cell.line] = decode(mine.b, element, shape.dtype);
+      b[layout.b[lane * b_count + element]] = decode(mine.b, element, shape.dtype);
     }
   }
 
   using Eight = float __attribute__((vector_size(32), aligned(4)));
-  float product[kMaxSide][kMaxSide];
   for (int row = 0; row < shape.m; ++row) {
     for (int column = 0; column < shape.n; column += 8) {
       Eight sum{};
-      for (int k = 0; k < shape.k; ++k) sum += a[k][row] * *reinterpret_cast<Eight*>(&b[k][column]);
-      *reinterpret_cast<Eight*>(&product[row][column]) = sum;
+      for (int k = 0; k < shape.k; ++k) {
+        sum += a[k * kMaxSide + row] * *reinterpret_cast<Eight*>(&b[k * kMaxSide + column]);
+      }
+      *reinterpret_cast<Eight*>(&product[row * kMaxSide + column]) = sum;
     }
   }
-  const int d_count = shape.m * shape.n / wave_size;
+  const int d_count = layout.d.size() / wave_size;
   for (int lane = 0; lane < wave_size; ++lane) {
     for (int element = 0; element < d_count; ++element) {
-      const OutputCell cell = output_cell(shape, lane, element);
-      at(lane).d[element] += product[cell.row][cell.column];
+      at(lane).d[element] += product[layout.d[lane * d_count + element]];
     }
   }
 }

@@ -45,8 +45,7 @@ const char* repair(char* first, char* last) {
   return stray;
 }
 
-}  // namespace
-
+// These two tell AddressSanitizer, if it is there.
 void forbid(const void* first, size_t bytes) {
   if (__asan_poison_memory_region != nullptr) __asan_poison_memory_region(first, bytes);
 }
@@ -54,6 +53,8 @@ void forbid(const void* first, size_t bytes) {
 void permit(const void* first, size_t bytes) {
   if (__asan_unpoison_memory_region != nullptr) __asan_unpoison_memory_region(first, bytes);
 }
+
+}  // namespace
 
 char* allocate(size_t bytes) {
   if (bytes > kLargest) return nullptr;

@@ -242,11 +242,6 @@ extern "C" const char* dlops_model_run(const Kernel* launched, const u32* blocks
 
   run_catching_signals();
   report = failure;
-  if (!report.empty()) {
-    for (int stack = 0; stack < kernel->threads; ++stack) {
-      permit(stack_top(stack) - kStackBytes / 2, kStackBytes / 2);
-    }
-  }
   if (const void* const stray = find_stray_write(); stray != nullptr && report.empty()) {
     report = "write out of bounds";
     failed_address = stray;
