@@ -24,49 +24,32 @@ def _nvidia_sets() -> list[KernelSet]:
     wgrad = partial(IgemmBackwardWeight, async_copy=True, prefetch=True, stages=4)
     half = (
         conv(128, 128, 32, stages=3, blocks=2),
-        conv(64, 64, 32, blocks=3),
+        conv(128, 64, 32, stages=3, blocks=2),
+        conv(64, 64, 64, stages=2, blocks=3),
         conv(128, 32, 32, waves_m=4, waves_n=1, stages=3, blocks=3, flat=True),
-        Igemm(64, 64, 32, blocks=3, vector=1, flat=True),
-        wgrad(128, 128, 32, stages=3, blocks=2),
+        Igemm(64, 32, 32, blocks=4, vector=1, flat=True),
+        wgrad(128, 128, 32, stages=3, blocks=2, flat=True),
         wgrad(64, 64, 32, blocks=3, flat=True),
-        IgemmBackwardWeight(32, 32, 32, blocks=3, vector=1, flat=True),
+        IgemmBackwardWeight(32, 32, 32, blocks=4, vector=1, flat=True),
     )
     conv32 = partial(Igemm, matrix=0, async_copy=True, stages=3, blocks=3)
     wgrad32 = partial(IgemmBackwardWeight, matrix=0, async_copy=True, stages=3, blocks=3)
     single = (
         conv32(128, 64, 16, stages=2),
+        conv32(128, 32, 16, waves_m=4, waves_n=1),
         conv32(64, 32, 16, vector=1, flat=True),
         wgrad32(128, 64, 16, stages=2),
+        wgrad32(32, 32, 16, waves_m=1, waves_n=1, stages=2, blocks=12),
         wgrad32(32, 64, 16, vector=1, flat=True),
     )
     trial_half = (
-        conv(128, 128, 32, blocks=2),
-        conv(128, 128, 64, stages=3, blocks=2),
         conv(128, 128, 64, stages=2, blocks=2),
-        conv(128, 256, 64, waves_n=4, stages=3),
-        conv(256, 64, 32, waves_m=4, waves_n=1, stages=4, blocks=2),
         conv(128, 64, 64, stages=3, blocks=3),
-        conv(128, 64, 32, blocks=3),
-        conv(128, 96, 32, blocks=2),
-        conv(64, 64, 64, blocks=3),
-        wgrad(128, 128, 32, blocks=2),
-        wgrad(128, 128, 32, blocks=2, flat=True),
+        Igemm(128, 128, 32, blocks=2),
+        conv(256, 64, 32, waves_m=4, waves_n=1, stages=3, blocks=2),
         wgrad(64, 128, 32, blocks=3, flat=True),
     )
-    trial_single = (
-        conv32(128, 64, 16),
-        conv32(128, 64, 32, stages=2),
-        conv32(128, 64, 16, blocks=2, prefetch=True),
-        conv32(128, 128, 16, blocks=2),
-        conv32(256, 32, 16, waves_m=4, waves_n=1, blocks=2),
-        conv32(128, 32, 16, waves_m=4, waves_n=1, blocks=4),
-        conv32(64, 64, 16, blocks=4),
-        wgrad32(128, 64, 16),
-        wgrad32(128, 128, 16, blocks=2),
-        wgrad32(32, 64, 16, waves_m=1, waves_n=1, blocks=8, flat=True),
-        wgrad32(32, 32, 16, waves_m=1, waves_n=1, blocks=12),
-        wgrad32(64, 64, 16, waves_m=1, waves_n=2, blocks=6, flat=True),
-    )
+    trial_single = (conv32(64, 32, 16, blocks=4),)
     return [
         *_sets((AMPERE, HOPPER), HALF_DTYPES, *half),
         *_sets((AMPERE, HOPPER), FLOAT32, *single),

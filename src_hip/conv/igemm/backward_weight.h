@@ -157,36 +157,33 @@ struct IgemmBackwardWeight {
     const i64 corner = block.split * args.split_stride + block.group * args.group_stride +
                        block.first_filter * args.filter_stride +
                        block.depth_tap * args.frame_stride + block.run * args.run_columns + column;
+
     DLOPS_NO_UNROLL
     for (int pass = 0; pass < Rows::kPasses; ++pass) {
-      drain.start_pass(tile);
-      DLOPS_NO_UNROLL
-      for (int round = 0; round < Rows::kRounds; ++round) {
-        const u32 row = drain.row(pass, round);
-        if (row >= rows) break;
-        float values[kVector];
-        drain.read(round, values);
-        store(args, corner + row * args.filter_stride, columns, values);
-      }
-    }
-  }
-
- private:
-  DLOPS_DEVICE static void store(const Args& args, i64 at, i32 count, float (&values)[kVector]) {
-    if (!args.vector_stores) {
-      DLOPS_UNROLL
-      for (int index = 0; index < kVector; ++index) {
-        if (index >= count) break;
-        if (args.out_dtype == DType::f32) {
-          static_cast<f32*>(args.out)[at + index] = values[index];
-        } else {
-          static_cast<T*>(args.out)[at + index] = from_float<T>(values[index]);
+      typename Rows::Values values;
+      drain.take_pass(tile, values);
+      const auto store = [&]<class Out>(Out* out) {
+        const auto row_of = [&](int round) { return drain.row(pass, round); };
+        if (args.vector_stores) {
+          DLOPS_UNROLL
+          for (int round = 0; round < Rows::kRounds; ++round) {
+            if (row_of(round) >= rows) continue;
+            store_vector(out + row_of(round) * args.filter_stride,
+                         Rows::template rounded<Out>(values, round));
+          }
+          return;
         }
+        Rows::for_each_column(values, columns, [&](int round, float value) {
+          if (row_of(round) < rows)
+            out[row_of(round) * args.filter_stride] = from_float<Out>(value);
+          out += round == Rows::kRounds - 1;
+        });
+      };
+      if (sizeof(T) == 4 || args.out_dtype == DType::f32) {
+        store(static_cast<f32*>(args.out) + corner);
+      } else {
+        store(static_cast<T*>(args.out) + corner);
       }
-    } else if (args.out_dtype == DType::f32) {
-      store_vector(static_cast<f32*>(args.out) + at, Vector<f32, kVector>::rounded(values));
-    } else {
-      store_vector(static_cast<T*>(args.out) + at, Vector<T, kVector>::rounded(values));
     }
   }
 };

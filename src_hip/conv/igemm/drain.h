@@ -5,8 +5,8 @@
 
 namespace dlops {
 
-// Each pass takes one row of fragments through LDS. In each round of a pass, a lane gets `kVector`
-// columns of one row. Callers keep both loops rolled, so that an epilogue's code exists once.
+// Each pass takes one row of fragments through LDS, and gives a lane `kVector` columns of `kRounds`
+// rows. Callers keep the loop over passes rolled, so that an epilogue's code exists once.
 template <class Tile, int kVector>
 class Drain {
   using Instruction = typename Tile::Instruction;
@@ -15,9 +15,12 @@ class Drain {
   static constexpr int kRows = Instruction::extent(Side::rows), kColumns = B::kWaveExtent;
   static constexpr int kLanesPerRow = kColumns / kVector;
   static constexpr int kRowsPerRound = min_of(kWaveSize / kLanesPerRow, kRows);
+  static constexpr bool kRagged = kRowsPerRound * kLanesPerRow < kWaveSize || kRows % kRowsPerRound;
 
  public:
   static constexpr int kPasses = A::kFragments, kRounds = ceil_div(kRows, kRowsPerRound);
+
+  using Values = float[kRounds * kVector];
 
   struct Shared {
     alignas(16) float sums[Tile::kWaves][kRows][kColumns + 4];
@@ -28,7 +31,6 @@ class Drain {
   // Both count from the corner of the block's tile. A lane with no work gets the row kNowhere.
   DLOPS_DEVICE u32 column() const { return first_column_ + lane_column(); }
   DLOPS_DEVICE u32 row(int pass, int round) const {
-    constexpr bool kRagged = kRowsPerRound * kLanesPerRow < kWaveSize || kRows % kRowsPerRound;
     if (kRagged && (lane_index() >= kRowsPerRound * kLanesPerRow || lane_row(round) >= kRows)) {
       return kNowhere;
     }
@@ -36,7 +38,7 @@ class Drain {
   }
 
   // Moves the later rows of fragments up, because registers cannot be indexed by the pass.
-  DLOPS_DEVICE void start_pass(Tile& tile) {
+  DLOPS_DEVICE void take_pass(Tile& tile, Values& values) {
     wave_barrier();
     DLOPS_UNROLL
     for (int fragment = 0; fragment < B::kFragments; ++fragment) {
@@ -52,12 +54,38 @@ class Drain {
       }
     }
     wave_barrier();
+    DLOPS_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      const u32 row = kRagged ? min_of<u32>(lane_row(round), kRows - 1) : lane_row(round);
+      const auto run = load_vector<kVector>(&staged_[row][lane_column()]);
+      DLOPS_UNROLL
+      for (int index = 0; index < kVector; ++index) values[round * kVector + index] = run[index];
+    }
   }
 
-  DLOPS_DEVICE void read(int round, float (&values)[kVector]) const {
-    const auto run = load_vector<kVector>(&staged_[lane_row(round)][lane_column()]);
+  template <class T>
+  DLOPS_DEVICE static Vector<T, kVector> rounded(const Values& values, int round) {
+    float run[kVector];
     DLOPS_UNROLL
-    for (int index = 0; index < kVector; ++index) values[index] = run[index];
+    for (int index = 0; index < kVector; ++index) run[index] = values[round * kVector + index];
+    return Vector<T, kVector>::rounded(run);
+  }
+
+  // For edges: calls `visit(round, value)` on the first `columns` of the lane's columns, in order.
+  template <class Visit>
+  DLOPS_DEVICE static void for_each_column(Values& values, i32 columns, const Visit& visit) {
+    DLOPS_NO_UNROLL
+    for (int column = 0; column < kVector; ++column) {
+      DLOPS_UNROLL
+      for (int round = 0; round < kRounds; ++round) {
+        float* const run = values + round * kVector;
+        float value = run[0];
+        if (column < columns) visit(round, value);
+        DLOPS_UNROLL
+        for (int index = 1; index < kVector; ++index) run[index - 1] = run[index];
+        run[kVector - 1] = value;
+      }
+    }
   }
 
  private:

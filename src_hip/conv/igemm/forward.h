@@ -16,6 +16,7 @@ struct IgemmForward {
   using Tile = typename Loop::Tile;
   static constexpr int kVector = 16 / sizeof(T);
   using Rows = Drain<Tile, kVector>;
+  static constexpr int kRounds = Rows::kRounds;
 
   struct alignas(16) PixelOffsets {
     i64 out, residual;
@@ -58,55 +59,65 @@ struct IgemmForward {
     Rows drain(shared.epilogue.drain);
     const u32 filter = block.first_filter + drain.column();
     const i32 filters = args.filters - filter;  // from this lane's first on
-    const u32 rows = filters > 0 ? args.pixels - block.first_pixel : 0;
+    const u32 rows = args.pixels - block.first_pixel;
     const bool whole = args.vector_stores && filters >= kVector;
     const bool has_residual = args.residual.data != nullptr;
     T* const out = static_cast<T*>(args.out.data) + filter * args.out.channel_stride;
-    const T* const residual =
-        static_cast<const T*>(args.residual.data) + filter * args.residual.channel_stride;
-    const PixelOffsets* const pixels = shared.epilogue.pixels;
+    T* const residual = static_cast<T*>(args.residual.data) + filter * args.residual.channel_stride;
 
     float bias[kVector] = {};
     if (args.bias.data != nullptr) load_bias(args, block, filter, bias);
 
     DLOPS_NO_UNROLL
     for (int pass = 0; pass < Rows::kPasses; ++pass) {
-      // A whole pass's residuals are requested at once, so that their latency is paid once.
-      Vector<T, kVector> residuals[Rows::kRounds] = {};
+      bool exists[kRounds];
+      T *outs[kRounds], *residuals[kRounds];
+      Vector<T, kVector> addends[kRounds] = {};
       DLOPS_UNROLL
-      for (int round = 0; round < Rows::kRounds; ++round) {
+      for (int round = 0; round < kRounds; ++round) {
         const u32 row = drain.row(pass, round);
-        if (has_residual && whole && row < rows) {
-          residuals[round] = load_vector<kVector>(residual + pixels[row].residual);
+        exists[round] = row < rows;
+        // A row that does not exist reads the tile's first, so that no load is behind a branch.
+        const PixelOffsets offsets = shared.epilogue.pixels[exists[round] ? row : 0];
+        outs[round] = out + offsets.out;
+        residuals[round] = residual + offsets.residual;
+      }
+      if (has_residual && whole) {
+        DLOPS_UNROLL
+        for (int round = 0; round < kRounds; ++round) {
+          addends[round] = load_vector<kVector>(residuals[round]);
         }
       }
-      drain.start_pass(tile);
 
-      DLOPS_NO_UNROLL
-      for (int round = 0; round < Rows::kRounds; ++round) {
-        const u32 row = drain.row(pass, round);
-        if (row >= rows) break;
-        float values[kVector];
-        drain.read(round, values);
+      typename Rows::Values values;
+      drain.take_pass(tile, values);
+      if (filters <= 0) continue;
+      DLOPS_UNROLL
+      for (int index = 0; index < kRounds * kVector; ++index)
+        values[index] += bias[index % kVector];
+      if (has_residual && whole) {
         DLOPS_UNROLL
-        for (int index = 0; index < kVector; ++index) values[index] += bias[index];
-        if (has_residual) {
-          if (!whole) {
-            residuals[0] =
-                gather(residual + pixels[row].residual, args.residual.channel_stride, filters);
-          }
-          DLOPS_UNROLL
-          for (int index = 0; index < kVector; ++index) values[index] += residuals[0][index];
-          DLOPS_UNROLL
-          for (int later = 1; later < Rows::kRounds; ++later)
-            residuals[later - 1] = residuals[later];
+        for (int index = 0; index < kRounds * kVector; ++index) {
+          values[index] += addends[index / kVector][index % kVector];
         }
-        activate_all(args.activation, values);
-        if (whole) {
-          store_vector(out + pixels[row].out, Vector<T, kVector>::rounded(values));
-        } else {
-          scatter(out + pixels[row].out, args.out.channel_stride, filters, values);
+      } else if (has_residual) {
+        Rows::for_each_column(values, filters, [&](int round, float& value) {
+          value += to_float(*residuals[round]);
+          residuals[round] += args.residual.channel_stride;
+        });
+      }
+      activate_all(args.activation, values);
+
+      if (whole) {
+        DLOPS_UNROLL
+        for (int round = 0; round < kRounds; ++round) {
+          if (exists[round]) store_vector(outs[round], Rows::template rounded<T>(values, round));
         }
+      } else {
+        Rows::for_each_column(values, filters, [&](int round, float value) {
+          if (exists[round]) *outs[round] = from_float<T>(value);
+          outs[round] += args.out.channel_stride;
+        });
       }
     }
   }
@@ -125,25 +136,6 @@ struct IgemmForward {
       load(static_cast<const f32*>(args.bias.data));
     } else {
       load(static_cast<const T*>(args.bias.data));
-    }
-  }
-
-  DLOPS_DEVICE static Vector<T, kVector> gather(const T* from, i64 stride, i32 count) {
-    T elements[kVector];
-    DLOPS_UNROLL
-    for (int index = 0; index < kVector; ++index) {
-      elements[index] = *from;
-      from += index + 1 < count ? stride : 0;
-    }
-    return bit_cast<Vector<T, kVector>>(elements);
-  }
-
-  DLOPS_DEVICE static void scatter(T* to, i64 stride, i32 count, float (&values)[kVector]) {
-    DLOPS_NO_UNROLL
-    for (i32 left = min_of(count, i32{kVector}); left > 0; --left, to += stride) {
-      *to = from_float<T>(values[0]);
-      DLOPS_UNROLL
-      for (int index = 1; index < kVector; ++index) values[index - 1] = values[index];
     }
   }
 };
