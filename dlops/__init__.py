@@ -36,6 +36,7 @@ from dlops.ops.conv import (
     conv_backward_weight,
     conv_transpose,
 )
+from dlops.ops.fused import fused_conv
 from dlops.ops.norm import (
     batch_norm,
     batch_norm_backward,
@@ -79,6 +80,7 @@ __all__ = [
     "empty",
     "explain",
     "fp16_conv3d",
+    "fused_conv",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",

@@ -138,7 +138,7 @@ def _given_tensors(call: Call) -> tuple[Any, ...]:
     out = () if call.out is None else (call.out,) if count == 1 else call.out
     if call.out is not None and not (isinstance(out, tuple) and len(out) == count):
         raise InvalidTypeError(f"{call.op.name}: out must be a tuple of {count} tensors")
-    return (*call.inputs, *out, *[None] * (len(call.op.results) - len(out)))
+    return (*call.inputs, *out, *[None] * (call.op.result_slots - len(out)))
 
 
 def _from_json(record_type: Any, entry: dict[str, Any]) -> Any:

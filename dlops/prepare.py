@@ -18,7 +18,7 @@ def fields_of(op: Op, options: Options, inputs: Views) -> Fields:
 
 def infer_results(op: Op, fields: Fields, inputs: Views) -> list[View]:
     """Checks the inputs, and describes the results. They have no memory yet."""
-    slots = (*inputs, *[None] * len(op.results))
+    slots = (*inputs, *[None] * op.result_slots)
     results = [
         View(*_core.infer(op.kind, fields, slots, len(inputs) + index))
         for index in range(op.result_count(inputs))
@@ -34,7 +34,7 @@ def prepare(op: Op, options: Options, adapter: Adapter, raw: Sequence[Any]) -> t
     return (
         op.kind,
         fields,
-        len(inputs) + len(op.results),
+        len(inputs) + op.result_slots,
         sum(1 << op.inputs.index(name) for name in op.mutates),
         tuple((view, adapter.allocator(view)) for view in results),
         adapter.scratch_allocator(results[0].device),

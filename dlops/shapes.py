@@ -71,10 +71,11 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     upsample: PerAxis = 1,
+    depth_to_space: PerAxis = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
 ) -> Shape:
-    """The shape of `dlops.conv`'s result."""
+    """The shape of `dlops.conv`'s or `dlops.fused_conv`'s result."""
     image, filters = _named(x, weight, layout, weight_layout)
     axes = spatial_axes("".join(image))
     factors = options.per_axis("upsample", upsample, len(axes))
@@ -87,6 +88,10 @@ def conv(
     ):
         image[axis] = (size + pair[0] + pair[1] - window) // step + 1
     image["C"] = filters["O"] * filters.get("G", 1) // image.get("G", 1)
+    for axis, factor in zip(
+        axes, options.per_axis("depth_to_space", depth_to_space, len(axes)), strict=True
+    ):
+        image[axis], image["C"] = image[axis] * factor, image["C"] // factor
     return tuple(image.values())
 
 

@@ -53,6 +53,13 @@ std::vector<Instance> cpu_instances() {
   // It keeps the portable instance's lanes, which size its tasks for the thread pool.
   Instance& reference = instances.emplace_back(instances.back());
   reference.name = reference.algorithm = "reference";
+  for (Instance& instance : instances) {
+    if (!instance.is_reference()) std::erase(instance.ops, op_name(FusedConv{}));
+  }
+  instances.push_back({.name = "composed",
+                       .algorithm = "composed",
+                       .ops = {op_name(ConvForward{}), op_name(FusedConv{})},
+                       .dtypes = {DType::f32, DType::f16, DType::bf16}});
   return instances;
 }
 

@@ -17,7 +17,8 @@ const char* op_name(const Problem& problem) {
                                            "batch_norm",
                                            "batch_norm_training",
                                            "batch_norm_backward",
-                                           "copy"};
+                                           "copy",
+                                           "fused_conv"};
   static_assert(std::size(kNames) == std::variant_size_v<Problem>);
   return kNames[problem.index()];
 }
@@ -25,6 +26,7 @@ const char* op_name(const Problem& problem) {
 DType dtype_of(const Problem& problem) {
   struct Visitor {
     DType operator()(const ConvBackwardData& op) const { return op.dy.dtype; }
+    DType operator()(const FusedConv& op) const { return op.conv.x.dtype; }
     DType operator()(const MergeStats&) const { return DType::f32; }
     DType operator()(const Copy& op) const { return op.to.dtype; }
   };

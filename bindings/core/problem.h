@@ -121,6 +121,16 @@ struct BatchNormBackward {
   bool frozen_stats = false;
 };
 
+// A convolution with the steps around it. `conv.out` and `conv.residual` have the final shape.
+struct FusedConv {
+  ConvForward conv;
+  // Applied to `conv.x` if it has `stats`. Its `x` is that image with G = 1, and it has no `out`.
+  GroupNorm input_norm;
+  Spatial depth_to_space{1, 1, 1};
+  // Wanted if it has `stats`. Its `x` is `conv.out` with G = 1.
+  GroupNormStats output_stats;
+};
+
 // Converts the type. Where `to` is longer than `from`, or `from` is absent, it gets zeros.
 struct Copy {
   View from, to;
@@ -130,7 +140,7 @@ struct Copy {
 using Problem =
     std::variant<ConvForward, ConvBackwardData, ConvBackwardWeight, GroupNorm, GroupNormStats,
                  MergeStats, GroupNormBackward, RmsNorm, RmsNormBackward, BatchNorm,
-                 BatchNormTraining, BatchNormBackward, Copy>;
+                 BatchNormTraining, BatchNormBackward, Copy, FusedConv>;
 
 // The op's name in the registry, such as "conv_backward_data".
 const char* op_name(const Problem& problem);

@@ -89,6 +89,14 @@ struct View {
     return part;
   }
 
+  // The image with G = 1 and all its channels along C. Its groups must continue one another.
+  View ungrouped() const {
+    if (shape[kC] == 1) return swapped(kG, kC);
+    View merged = slice(kG, 0, 1);
+    merged.shape[kC] *= shape[kG];
+    return merged;
+  }
+
   View swapped(int a, int b) const {
     View other = *this;
     std::swap(other.shape[a], other.shape[b]);

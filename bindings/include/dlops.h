@@ -80,7 +80,8 @@ typedef enum {
   DLOPS_OP_BATCH_NORM = 10,
   DLOPS_OP_BATCH_NORM_TRAINING = 11,
   DLOPS_OP_BATCH_NORM_BACKWARD = 12,
-  DLOPS_OP_COPY = 13
+  DLOPS_OP_COPY = 13,
+  DLOPS_OP_FUSED_CONV = 14
 } dlops_op;
 
 typedef enum {
@@ -136,6 +137,36 @@ enum {
   DLOPS_CONV_HISTORY,
   DLOPS_CONV_OUT,
   DLOPS_CONV_SLOTS
+};
+
+/* DLOPS_OP_CONV with the steps around it in a decoder, fused wherever that is faster:
+ *   before  with NORM_STATS, x goes through GroupNorm and `norm_activation`, and is rounded;
+ *   after   `depth_to_space` moves filter c * R + r to cell r of channel c's block of R pixels (the
+ *           residual has that shape); with `stats_groups`, STATS gets the result's statistics.
+ * Optional: all but x, weight and out. `history` and NORM_STATS exclude each other. */
+typedef struct {
+  dlops_params base;
+  dlops_conv_geometry geometry;
+  int64_t upsample[3];
+  int64_t depth_to_space[3];
+  int64_t stats_groups; /* 0 for no statistics */
+  double eps;
+  int32_t activation;
+  int32_t norm_activation;
+  int32_t per_frame; /* for both sets of statistics */
+} dlops_fused_conv_params;
+enum {
+  DLOPS_FUSED_CONV_X,
+  DLOPS_FUSED_CONV_WEIGHT,
+  DLOPS_FUSED_CONV_BIAS,
+  DLOPS_FUSED_CONV_RESIDUAL,
+  DLOPS_FUSED_CONV_HISTORY,
+  DLOPS_FUSED_CONV_NORM_STATS,
+  DLOPS_FUSED_CONV_NORM_WEIGHT,
+  DLOPS_FUSED_CONV_NORM_BIAS,
+  DLOPS_FUSED_CONV_OUT,
+  DLOPS_FUSED_CONV_STATS,
+  DLOPS_FUSED_CONV_SLOTS
 };
 
 /* The transpose of the convolution with this weight and geometry. Optional: bias. */

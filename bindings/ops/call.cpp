@@ -140,7 +140,7 @@ std::string_view Call::key(u64 generation) const {
   key.text(params_.base.arch);
   // What a pointer among the parameters points to counts, not its address.
   size_t plain_from = sizeof(dlops_params);
-  if (op_ <= DLOPS_OP_CONV_BACKWARD_WEIGHT) {
+  if (op_ <= DLOPS_OP_CONV_BACKWARD_WEIGHT || op_ == DLOPS_OP_FUSED_CONV) {
     key.text(params_.conv.geometry.weight_layout);
     plain_from = offsetof(dlops_conv_params, geometry.stride);
   } else if (op_ == DLOPS_OP_MERGE_STATS) {

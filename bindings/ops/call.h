@@ -13,11 +13,12 @@ namespace dlops {
 class Checker;
 
 union AnyParams {
-  dlops_conv_backward_weight_params conv_backward_weight;  // the largest, so `{}` clears them all
+  dlops_fused_conv_params fused_conv;  // the largest, so `{}` clears them all
   dlops_params base;
   dlops_conv_params conv;
   dlops_conv_transpose_params conv_transpose;
   dlops_conv_backward_data_params conv_backward_data;
+  dlops_conv_backward_weight_params conv_backward_weight;
   dlops_group_norm_params group_norm;
   dlops_group_norm_stats_params group_norm_stats;
   dlops_merge_stats_params merge_stats;
@@ -29,7 +30,7 @@ union AnyParams {
   dlops_batch_norm_backward_params batch_norm_backward;
   dlops_copy_params copy;
 };
-static_assert(sizeof(AnyParams) == sizeof(dlops_conv_backward_weight_params));
+static_assert(sizeof(AnyParams) == sizeof(dlops_fused_conv_params));
 
 struct Slot {
   enum Traits : unsigned {

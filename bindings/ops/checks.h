@@ -6,6 +6,7 @@
 namespace dlops {
 
 void check_conv(const AnyParams& params, Checker& call);
+void check_fused_conv(const AnyParams& params, Checker& call);
 void check_conv_transpose(const AnyParams& params, Checker& call);
 void check_conv_backward_data(const AnyParams& params, Checker& call);
 void check_conv_backward_weight(const AnyParams& params, Checker& call);

@@ -1,4 +1,4 @@
-// The checks of the four convolution ops, each in terms of its forward convolution.
+// The checks of the convolution ops, each in terms of its forward convolution.
 #include <utility>
 
 #include "core/error.h"
@@ -167,29 +167,114 @@ class Convolution {
 
 constexpr const char* kOutputShape = "that of the convolution's output";
 
-// Nothing is summed, so the op is its epilogue alone: a 1x1 convolution of one broadcast zero.
-void replace_inputs_with_zero(ConvForward& conv, Checker& call) {
-  const View zero = call.temporary("x", conv.x.dtype, {1, 1, 1, 1, 1, 1});
-  call.fill(zero);
-  conv.x = conv.weight = zero;
-  conv.x.shape = conv.out.shape;
-  conv.x.shape[kC] = 1;
-  conv.weight.shape = {conv.out.shape[kC], conv.out.shape[kG], 1, 1, 1, 1};
-  conv.history = {};
-  conv.geometry = {};
-  conv.upsample = {1, 1, 1};
-}
+// The forward convolution of both ops that have one. Their first slots are the same.
+struct Forward {
+  template <class Params>
+  Forward(const Params& params, Checker& call, int out_slot)
+      : shapes(params.base, params.geometry, shaped(call, DLOPS_CONV_X), kC,
+               shaped(call, DLOPS_CONV_WEIGHT)),
+        dtype(call.operand(DLOPS_CONV_X).dtype) {
+    conv.activation = read_activation(params.activation);
+    conv.upsample = read_per_axis("upsample", params.upsample, shapes.layout, 1);
+    Spatial input = spatial_of(shapes.image_shape);
+    for (int spatial = 0; spatial < 3; ++spatial) {
+      input[spatial] = checked_extent(__int128{input[spatial]} * conv.upsample[spatial], spatial);
+    }
+    convolved = result = shapes.output_of(input);
+    if constexpr (requires { params.depth_to_space; }) spread_filters(params.depth_to_space);
+    const Expected output = shapes.image(dtype, result, kOutputShape);
+    conv.geometry = shapes.geometry;
+    settle_modes(conv.geometry.padding, input, call.has(DLOPS_CONV_HISTORY));
 
-void submit_forward(ConvForward conv, Checker& call) {
-  if (conv.out.elements() == 0) return;
-  if (conv.history.elements() == 0) conv.history = {};
-  if (conv.x.elements() == 0 && conv.history) {
-    conv.x = std::exchange(conv.history, {});
-    conv.geometry.padding.before[0] = 0;
-    conv.upsample[0] = 1;
+    conv.x = call.input(DLOPS_CONV_X, shapes.image(dtype, shapes.image_shape));
+    conv.weight = call.input(DLOPS_CONV_WEIGHT, shapes.weight(dtype));
+    conv.bias = call.channel_input(DLOPS_CONV_BIAS, dtype, convolved[kG] * convolved[kC]);
+    conv.residual = call.input(DLOPS_CONV_RESIDUAL, output);
+    if (call.has(DLOPS_CONV_HISTORY)) {
+      check_history_rank(shapes.layout);
+      Extents frames = shapes.image_shape;
+      frames[kD] = conv.geometry.padding.before[0];
+      conv.history = call.input(
+          DLOPS_CONV_HISTORY,
+          shapes.image(dtype, frames, "that of x, with as many frames as the front padding"));
+    }
+    conv.out = call.result(out_slot, output, memory_order_of(conv.x));
   }
-  if (conv.x.elements() == 0) replace_inputs_with_zero(conv, call);
-  call.work().problem = conv;
+
+  // False if the result is empty. Otherwise leaves no empty view in `conv`.
+  bool has_work(Checker& call) {
+    if (conv.out.elements() == 0) return false;
+    if (conv.history.elements() == 0) conv.history = {};
+    if (conv.x.elements() == 0 && conv.history) {
+      conv.x = std::exchange(conv.history, {});
+      conv.geometry.padding.before[0] = 0;
+      conv.upsample[0] = 1;
+    }
+    if (conv.x.elements() == 0) replace_inputs_with_zero(call);
+    return true;
+  }
+
+  Convolution shapes;
+  const DType dtype;
+  ConvForward conv;
+  Spatial depth_to_space{1, 1, 1};
+  Extents convolved, result;  // before and after depth-to-space
+
+ private:
+  void spread_filters(const int64_t (&factors)[3]) {
+    depth_to_space = read_per_axis("depth_to_space", factors, shapes.layout, 1);
+    for (int spatial = 0; spatial < 3; ++spatial) {
+      const i64 factor = depth_to_space[spatial];
+      if (result[kC] % factor != 0) {
+        fail(DLOPS_ERROR_VALUE, "weight has ", convolved[kC],
+             " filters a group and depth_to_space is ", factor, " on the ", "DHW"[spatial],
+             " axis; the product of the factors must divide them");
+      }
+      result[kC] /= factor;
+      result[kD + spatial] = checked_extent(__int128{result[kD + spatial]} * factor, spatial);
+    }
+  }
+
+  // Nothing is summed, so the op is its epilogue alone: a 1x1 convolution of one broadcast zero.
+  void replace_inputs_with_zero(Checker& call) {
+    const View zero = call.temporary("x", dtype, {1, 1, 1, 1, 1, 1});
+    call.fill(zero);
+    conv.x = conv.weight = zero;
+    conv.x.shape = convolved;
+    conv.x.shape[kC] = 1;
+    conv.weight.shape = {convolved[kC], convolved[kG], 1, 1, 1, 1};
+    conv.history = {};
+    conv.geometry = {};
+    conv.upsample = {1, 1, 1};
+  }
+};
+
+GroupNorm input_norm_of(const dlops_fused_conv_params& params, const Forward& forward,
+                        Checker& call) {
+  GroupNorm norm;
+  norm.activation = read_activation(params.norm_activation);
+  if (!call.has(DLOPS_FUSED_CONV_NORM_STATS)) {
+    if (call.has(DLOPS_FUSED_CONV_NORM_WEIGHT) || call.has(DLOPS_FUSED_CONV_NORM_BIAS) ||
+        norm.activation != Activation::none) {
+      fail(DLOPS_ERROR_VALUE,
+           "norm_weight, norm_bias or norm_activation is given without norm_stats; pass x's "
+           "statistics");
+    }
+    return norm;
+  }
+  if (call.has(DLOPS_FUSED_CONV_HISTORY)) {
+    fail(DLOPS_ERROR_VALUE,
+         "history and norm_stats are both given; let group_norm take the history");
+  }
+  const Expected x = forward.shapes.image(forward.dtype, forward.shapes.image_shape);
+  const Dims& given = call.operand(DLOPS_FUSED_CONV_NORM_STATS).shape;
+  norm.grouping = read_grouping("the second axis of norm_stats", given.size() > 1 ? given[1] : 1,
+                                params.eps, params.per_frame, x, "x");
+  norm.x = forward.conv.x.ungrouped();
+  norm.stats = call.input(DLOPS_FUSED_CONV_NORM_STATS, statistics(x.shape, norm.grouping));
+  norm.weight = call.channel_input(DLOPS_FUSED_CONV_NORM_WEIGHT, x.dtype, norm.x.shape[kC]);
+  norm.bias = call.channel_input(DLOPS_FUSED_CONV_NORM_BIAS, x.dtype, norm.x.shape[kC]);
+  return norm.x.elements() > 0 ? norm : GroupNorm{};
 }
 
 void submit_backward_data(const ConvBackwardData& conv, Checker& call) {
@@ -208,35 +293,31 @@ void submit_backward_data(const ConvBackwardData& conv, Checker& call) {
 }  // namespace
 
 void check_conv(const AnyParams& any, Checker& call) {
-  const dlops_conv_params& params = any.conv;
-  Convolution shapes(params.base, params.geometry, shaped(call, DLOPS_CONV_X), kC,
-                     shaped(call, DLOPS_CONV_WEIGHT));
-  const DType dtype = call.operand(DLOPS_CONV_X).dtype;
-  ConvForward conv;
-  conv.activation = read_activation(params.activation);
-  conv.upsample = read_per_axis("upsample", params.upsample, shapes.layout, 1);
-  Spatial input = spatial_of(shapes.image_shape);
-  for (int spatial = 0; spatial < 3; ++spatial) {
-    input[spatial] = checked_extent(__int128{input[spatial]} * conv.upsample[spatial], spatial);
-  }
-  const Expected output = shapes.image(dtype, shapes.output_of(input), kOutputShape);
-  conv.geometry = shapes.geometry;
-  settle_modes(conv.geometry.padding, input, call.has(DLOPS_CONV_HISTORY));
+  Forward forward(any.conv, call, DLOPS_CONV_OUT);
+  if (forward.has_work(call)) call.work().problem = forward.conv;
+}
 
-  conv.x = call.input(DLOPS_CONV_X, shapes.image(dtype, shapes.image_shape));
-  conv.weight = call.input(DLOPS_CONV_WEIGHT, shapes.weight(dtype));
-  conv.bias = call.channel_input(DLOPS_CONV_BIAS, dtype, output.shape[kG] * output.shape[kC]);
-  conv.residual = call.input(DLOPS_CONV_RESIDUAL, output);
-  if (call.has(DLOPS_CONV_HISTORY)) {
-    check_history_rank(shapes.layout);
-    Extents frames = shapes.image_shape;
-    frames[kD] = conv.geometry.padding.before[0];
-    conv.history = call.input(
-        DLOPS_CONV_HISTORY,
-        shapes.image(dtype, frames, "that of x, with as many frames as the front padding"));
+void check_fused_conv(const AnyParams& any, Checker& call) {
+  const dlops_fused_conv_params& params = any.fused_conv;
+  Forward forward(params, call, DLOPS_FUSED_CONV_OUT);
+  if (forward.shapes.layout.has(kG)) {
+    fail(DLOPS_ERROR_VALUE, "layout='", forward.shapes.layout.text,
+         "' has a G axis; merge it with C");
   }
-  conv.out = call.result(DLOPS_CONV_OUT, output, memory_order_of(conv.x));
-  submit_forward(conv, call);
+  FusedConv fused;
+  fused.input_norm = input_norm_of(params, forward, call);
+  fused.depth_to_space = forward.depth_to_space;
+  if (params.stats_groups != 0) {
+    GroupNormStats& output = fused.output_stats;
+    output.grouping =
+        read_grouping("stats_groups", params.stats_groups, params.eps, params.per_frame,
+                      forward.shapes.image(forward.dtype, forward.result), "the result");
+    output.x = forward.conv.out.ungrouped();
+    output.stats = call.result(DLOPS_FUSED_CONV_STATS, statistics(forward.result, output.grouping));
+  }
+  if (!forward.has_work(call)) return call.fill(fused.output_stats.stats);
+  fused.conv = forward.conv;
+  call.work().problem = fused;
 }
 
 void check_conv_transpose(const AnyParams& any, Checker& call) {

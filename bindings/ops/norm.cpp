@@ -1,19 +1,10 @@
 // The checks of GroupNorm, RMSNorm and BatchNorm.
-#include <limits>
-
 #include "core/error.h"
 #include "ops/checks.h"
 #include "ops/parameters.h"
 
 namespace dlops {
 namespace {
-
-float read_real(const char* name, double value, double least) {
-  if (!(value >= least && value <= std::numeric_limits<float>::max())) {
-    fail(DLOPS_ERROR_VALUE, name, " is ", value, "; use a finite value of at least ", least);
-  }
-  return static_cast<float>(value);
-}
 
 Layout layout_of(const char* text, const Dims& shape) {
   const int spatial_rank = static_cast<int>(shape.size()) - 2;
@@ -22,14 +13,6 @@ Layout layout_of(const char* text, const Dims& shape) {
          "; pass 2 to 5 axes (batch, channels, then the spatial ones), or name them in layout");
   }
   return Layout::of_image(text, spatial_rank);
-}
-
-Expected statistics(i64 rows, i64 groups) {
-  static const Layout& layout = *new Layout{{kN, kG, kC}};
-  return {DType::f32,
-          layout,
-          {rows, groups, 2, 1, 1, 1},
-          "a mean and a reciprocal deviation for each group of each sample, or frame if per_frame"};
 }
 
 // Binds a norm's tensors. Its kernels know no G axis, so each image's is folded into C.
@@ -57,16 +40,11 @@ class Norm {
   }
 
   Grouping grouping(i64 num_groups, double eps, bool per_frame) const {
-    if (channels() % read_integer("num_groups", num_groups, 1) != 0) {
-      fail(DLOPS_ERROR_VALUE, "x in layout '", layout_.text, "' has ", channels(),
-           " channels and num_groups is ", num_groups, "; use a number that divides them");
-    }
-    return {num_groups, per_frame, read_real("eps", eps, 0)};
+    return read_grouping("num_groups", num_groups, eps, per_frame, like_x_, "x");
   }
 
   Expected statistics_of(const Grouping& grouping) const {
-    const Extents& shape = like_x_.shape;
-    return statistics(shape[kN] * (grouping.per_frame ? shape[kD] : 1), grouping.groups);
+    return statistics(like_x_.shape, grouping);
   }
 
   // Sets the op's `padding`, `history` and `out`.
@@ -97,16 +75,14 @@ class Norm {
  private:
   View folded(View view, bool is_result) {
     if (view.shape[kG] == 1 || empty()) return view;
-    if (view.shape[kC] == 1) return view.swapped(kG, kC);
-    if (view.stride[kG] != view.shape[kC] * view.stride[kC]) {
+    if (view.shape[kC] > 1 && view.stride[kG] != view.shape[kC] * view.stride[kC]) {
       const View dense = call_.temporary(view.name, view.dtype, view.shape);
       Work& work = call_.work();
       work.copies.push_back(concat(view.name, ": its G and C axes do not form one axis in memory"));
       is_result ? work.after.push_back({dense, view}) : work.before.push_back({view, dense});
       view = dense;
     }
-    view.shape[kC] *= view.shape[kG];
-    return view.slice(kG, 0, 1);
+    return view.ungrouped();
   }
 
   Checker& call_;

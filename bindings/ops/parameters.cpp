@@ -1,5 +1,7 @@
 #include "ops/parameters.h"
 
+#include <limits>
+
 #include "core/error.h"
 
 namespace dlops {
@@ -63,6 +65,35 @@ Activation read_activation(int32_t activation) {
     fail(DLOPS_ERROR_VALUE, "activation is ", activation, "; use a dlops_activation");
   }
   return static_cast<Activation>(activation);
+}
+
+float read_real(const char* name, double value, double least) {
+  if (!(value >= least && value <= std::numeric_limits<float>::max())) {
+    fail(DLOPS_ERROR_VALUE, name, " is ", value, "; use a finite value of at least ", least);
+  }
+  return static_cast<float>(value);
+}
+
+Grouping read_grouping(const char* name, i64 groups, double eps, bool per_frame,
+                       const Expected& image, const char* image_name) {
+  const i64 channels = image.shape[kG] * image.shape[kC];
+  if (channels % read_integer(name, groups, 1) != 0) {
+    fail(DLOPS_ERROR_VALUE, image_name, " in layout '", image.layout.text, "' has ", channels,
+         " channels and ", name, " is ", groups, "; use a number that divides them");
+  }
+  return {groups, per_frame, read_real("eps", eps, 0)};
+}
+
+Expected statistics(i64 rows, i64 groups) {
+  static const Layout& layout = *new Layout{{kN, kG, kC}};
+  return {DType::f32,
+          layout,
+          {rows, groups, 2, 1, 1, 1},
+          "a mean and a reciprocal deviation for each group of each sample, or frame if per_frame"};
+}
+
+Expected statistics(const Extents& image, const Grouping& grouping) {
+  return statistics(image[kN] * (grouping.per_frame ? image[kD] : 1), grouping.groups);
 }
 
 }  // namespace dlops

@@ -18,6 +18,16 @@ constexpr Slot kSavedMean{"mean", kOptional}, kSavedRstd{"rstd", kOptional};
 constexpr Slot kSavedResidual{"residual", kOptional}, kOut3{"out[3]", kResult};
 
 constexpr Slot kConv[DLOPS_CONV_SLOTS]{kX, kFilters, kBias, kResidual, kHistory, kOut};
+constexpr Slot kFusedConv[DLOPS_FUSED_CONV_SLOTS]{kX,
+                                                  kFilters,
+                                                  kBias,
+                                                  kResidual,
+                                                  kHistory,
+                                                  {"norm_stats", kOptional},
+                                                  {"norm_weight", kOptional},
+                                                  {"norm_bias", kOptional},
+                                                  kOut,
+                                                  kOut1};
 constexpr Slot kConvTranspose[DLOPS_CONV_TRANSPOSE_SLOTS]{kX, kFilters, kBias, kOut};
 constexpr Slot kConvBackwardData[DLOPS_CONV_BACKWARD_DATA_SLOTS]{kDy, kFilters, kOut};
 constexpr Slot kConvBackwardWeight[DLOPS_CONV_BACKWARD_WEIGHT_SLOTS]{kX, kDy, kOut};
@@ -47,6 +57,7 @@ void set_defaults(Params& params) {
     params.geometry.groups = 1;
   }
   if constexpr (requires { params.upsample; }) std::ranges::fill(params.upsample, 1);
+  if constexpr (requires { params.depth_to_space; }) std::ranges::fill(params.depth_to_space, 1);
   if constexpr (requires { params.num_groups; }) params.num_groups = 1;
   if constexpr (requires { params.eps; }) params.eps = kIsRmsNorm ? 1e-6 : 1e-5;
   if constexpr (requires { params.momentum; }) params.momentum = 0.1;
@@ -74,6 +85,7 @@ constexpr OpSpec kOps[] = {
     DLOPS_OP_SPEC(batch_norm_training, kBatchNormTraining),
     DLOPS_OP_SPEC(batch_norm_backward, kBatchNormBackward),
     DLOPS_OP_SPEC(copy, kUnary),
+    DLOPS_OP_SPEC(fused_conv, kFusedConv),
 };
 
 }  // namespace

@@ -63,6 +63,9 @@ const Params::Layout& layout_of(std::string_view op_name) {
   // Never destroyed: XLA's threads may still be running at exit.
   static const auto& layouts = *new std::vector<Params::Layout>{
       OP(conv, DLOPS_OP_CONV, GEOMETRY, FIELD(upsample), FIELD(activation)),
+      OP(fused_conv, DLOPS_OP_FUSED_CONV, GEOMETRY, FIELD(upsample), FIELD(depth_to_space),
+         FIELD(stats_groups), FIELD(eps), FIELD(activation), FIELD(norm_activation),
+         FIELD(per_frame)),
       OP(conv_transpose, DLOPS_OP_CONV_TRANSPOSE, GEOMETRY, FIELD(output_padding)),
       OP(conv_backward_data, DLOPS_OP_CONV_BACKWARD_DATA, GEOMETRY, FIELD(input_ndim),
          FIELD(input_shape)),

@@ -59,6 +59,8 @@ def backward(
 
     `wanted` names the inputs that were given and need a gradient.
     """
+    if op.kind == "fused_conv":
+        raise UnsupportedError("fused_conv has no gradient; train with group_norm and conv")
     if op.kind not in _RULES:
         raise UnsupportedError(f"{op.name} has no gradient: dlops differentiates a norm only once")
     gradients = _RULES[op.kind](Step(settings, saved, dy, wanted, glue))

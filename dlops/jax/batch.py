@@ -28,7 +28,11 @@ def batch_axes(op: Op, settings: Settings, inputs: Sequence[Any]) -> BatchAxes |
     image_axis = _image_axis(op, settings, inputs)
     if image_axis < 0:
         return None
-    axes: dict[str, int | None] = {**dict.fromkeys(_IMAGES, image_axis), "stats": 0}
+    axes: dict[str, int | None] = {
+        **dict.fromkeys(_IMAGES, image_axis),
+        "stats": 0,
+        "norm_stats": 0,
+    }
     if op.kind == "conv_backward_weight":
         out_axis = None
     else:

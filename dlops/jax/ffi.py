@@ -61,7 +61,7 @@ def check(
 
 def custom_call(op: Op, device: Device, settings: Settings, inputs: Sequence[Any]) -> list[Any]:
     fields, views, results = check(op, device, settings, inputs)
-    slots = (*views, *results, *[None] * (len(op.results) - len(results)))
+    slots = (*views, *results, *[None] * (op.result_slots - len(results)))
     scratch_bytes = json.loads(_core.describe(op.kind, fields, slots))["workspace_bytes"]
     types = [jax.ShapeDtypeStruct(view.shape, numpy_dtype(view.dtype)) for view in results]
     call = jax.ffi.ffi_call(TARGET, [*types, jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)])

@@ -51,6 +51,8 @@ class WgmmaConv(Config):
     # backward-data with OHWI memory, or forward with HWIO.
     transposed: bool = False
     cluster: int = 1  # blocks that share each load of weights
+    emits_stats: bool = False  # of its result, for the next GroupNorm
+    normalizes: bool = False  # its input, as it is loaded
 
     @property
     def columns(self) -> int:
@@ -58,18 +60,21 @@ class WgmmaConv(Config):
         return self.tile_pixels * self.tile_channels // 128
 
     def ops(self) -> tuple[str, ...]:
-        return ("conv", "conv_backward_data")
+        return ("fused_conv",) if self.emits_stats else ("conv", "conv_backward_data")
 
     def label(self) -> str:
         suffix = "_pair" * (self.cluster == 2) + "_t" * self.transposed
+        suffix += "_norm" * self.normalizes + "_stats" * self.emits_stats
         return f"wgmma_{self.tile_channels}x{self.tile_pixels}{suffix}"
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
         return super().knobs(family, dtype) | {"phases": 4 if self.transposed else 1}
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        threads = 3 * WARPGROUP_THREADS
-        return (Entry("conv", "hopper::Conv", threads, family.lds_per_block, cluster=self.cluster),)
+        threads = (3 + self.normalizes) * WARPGROUP_THREADS
+        conv = Entry("conv", "hopper::Conv", threads, family.lds_per_block, cluster=self.cluster)
+        merge = Entry("merge", "hopper::MergeMoments", threads=512, lds_bytes=256)
+        return (conv, merge) if self.emits_stats else (conv,)
 
     def objection(self, family: Family, dtype: str) -> str | None:
         if self.tile_channels not in (64, 128):
@@ -79,6 +84,14 @@ class WgmmaConv(Config):
             return f"tile_pixels is {self.tile_pixels}; use a multiple of {step} up to {16 * step}"
         if self.cluster not in (1, self.tile_channels // 64):
             return f"cluster is {self.cluster}; use 1, or 2 with 128 tile_channels"
+        if self.emits_stats and (self.tile_channels, self.cluster, self.transposed) != (
+            128,
+            1,
+            False,
+        ):
+            return "emits_stats needs 128 tile_channels, no cluster and no transposed weight"
+        if self.normalizes and (not self.emits_stats or self.tile_pixels > 208):
+            return "normalizes needs emits_stats, and at most 208 tile_pixels for its registers"
         return _needs_hopper(family, dtype)
 
     def prelude(self) -> str:
@@ -144,6 +157,16 @@ KERNEL_SETS = [
             HALF_DTYPES,
         )
         for transposed in (False, True)
+    ),
+    KernelSet(
+        "wgmma_fused",
+        (
+            WgmmaConv(128, 256, emits_stats=True),
+            WgmmaConv(128, 192, emits_stats=True),
+            WgmmaConv(128, 192, emits_stats=True, normalizes=True),
+        ),
+        (HOPPER,),
+        HALF_DTYPES,
     ),
     KernelSet(
         "wgmma_weight",

@@ -20,6 +20,7 @@ OPS = (
     "batch_norm_training",
     "batch_norm_backward",
     "copy",
+    "fused_conv",
 )
 PASSES = ("Convolve", "ConvolveBack", "Correlate", "Sum", "Normalise", "NormaliseBack", "Update")
 

@@ -22,6 +22,8 @@ _SCALARS: dict[str, Callable[[str, Any], Any]] = {
     "eps": parse.real,
     "momentum": parse.real,
     "activation": parse.activation,
+    "norm_activation": parse.activation,
+    "stats_groups": parse.integer,
     "per_frame": parse.flag,
     "frozen_stats": parse.flag,
     "skip_norm": parse.flag,
@@ -30,7 +32,7 @@ _SCALARS: dict[str, Callable[[str, Any], Any]] = {
     "counts": parse.integers,
     "out_dtype": parse.dtype,
 }
-_PER_AXIS = ("stride", "dilation", "upsample", "output_padding")
+_PER_AXIS = ("stride", "dilation", "upsample", "output_padding", "depth_to_space")
 _LENGTHS = {"input_shape": "input_ndim", "weight_shape": "weight_ndim", "counts": "num_parts"}
 
 
@@ -44,6 +46,11 @@ class Op:
     mutates: tuple[str, ...] = ()
     rank: int | None = None  # the spatial rank that the op insists on
     channels_last: bool = False  # results are so in memory, whatever the input is
+    unwanted_results: int = 0  # further slots of the C op, which stay empty
+
+    @property
+    def result_slots(self) -> int:
+        return len(self.results) + self.unwanted_results
 
     def result_count(self, inputs: Sequence[object]) -> int:
         lacks_residual = "dresidual" in self.results and inputs[-1] is None
@@ -61,8 +68,8 @@ class Op:
         """The options in one spelling, made only of None, numbers, strings and tuples."""
         fields = self.fields(options, ndims)
         settings = {name: fields.get(name) for name in self.options}
-        if "activation" in settings:
-            settings["activation"] = parse.ACTIVATIONS[fields["activation"]]
+        for name in settings.keys() & {"activation", "norm_activation"}:
+            settings[name] = parse.ACTIVATIONS[fields[name]]
         if "padding" in settings:
             pairs = tuple(zip(fields["before"], fields["after"], strict=True))
             settings["padding"] = "same" if fields["same"] else pairs
@@ -103,6 +110,8 @@ class Op:
             fields["split_k"] = parse.integer("split_k", given["split_k"], bits=32)
             if fields["split_k"] < 1:
                 raise InvalidValueError(f"split_k is {given['split_k']}; pass 1 or more, or None")
+        if fields.get("stats_groups") == 0:
+            raise InvalidValueError("stats_groups is 0; pass 1 or more, or None")
         return {name: value for name, value in fields.items() if value is not None}
 
     def _spatial_rank(self, fields: Fields, ndims: Sequence[int | None]) -> int:
@@ -126,6 +135,16 @@ CONV = _op(
     "conv", "x weight bias residual history", "out", f"{_GEOMETRY} padding_mode upsample activation"
 )
 CONV1D, CONV2D, CONV3D = (replace(CONV, name=f"conv{rank}d", rank=rank) for rank in (1, 2, 3))
+_FUSED_CONV = _op(
+    "fused_conv",
+    "x weight bias residual history norm_stats norm_weight norm_bias",
+    "out stats",
+    f"{' '.join(CONV.options)} norm_activation depth_to_space eps per_frame stats_groups",
+)
+FUSED_CONV_WITH_STATS = replace(_FUSED_CONV, name="fused_conv_with_stats")
+FUSED_CONV = replace(
+    _FUSED_CONV, results=("out",), options=_FUSED_CONV.options[:-1], unwanted_results=1
+)
 CONV_TRANSPOSE = _op("conv_transpose", "x weight bias", "out", f"{_GEOMETRY} output_padding")
 CONV_BACKWARD_DATA = _op("conv_backward_data", "dy weight", "out", f"{_GEOMETRY} input_shape")
 CONV_BACKWARD_WEIGHT = _op(

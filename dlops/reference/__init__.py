@@ -14,6 +14,7 @@ from .convolution import (
     conv_backward_weight,
     conv_transpose,
 )
+from .fused import fused_conv
 from .normalisation import (
     batch_norm,
     batch_norm_backward,
@@ -38,6 +39,7 @@ __all__ = [
     "conv_backward_weight",
     "conv_transpose",
     "fp16_conv3d",
+    "fused_conv",
     "group_norm",
     "group_norm_backward",
     "group_norm_silu_pad3d",

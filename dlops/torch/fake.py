@@ -16,16 +16,20 @@ _GEOMETRY = ("stride", "padding", "dilation", "groups", "layout", "weight_layout
 def results(op: Op, settings: Settings, inputs: Sequence[Any]) -> list[torch.Tensor]:
     _check_if_static(op, settings, inputs)
     first, layout = inputs[0], settings.get("layout")
-    if op.kind.startswith("conv"):
-        return [_conv_result(op, settings, first, inputs[1])]
+    if "weight_layout" in settings:
+        out = _conv_result(op, settings, first, inputs[1])
+        if "stats_groups" not in settings:
+            return [out]
+        layout = shapes.conv_layouts(first.ndim, inputs[1].ndim, layout, settings["weight_layout"])[
+            0
+        ]
+        return [out, _stats_of(out, settings["stats_groups"], settings["per_frame"], layout)]
     if op.kind == "copy":
         return [torch.empty_like(first)]
     if op.kind == "merge_stats":
         return [first.new_empty(first.shape)]
     if op.kind == "group_norm_stats":
-        groups, per_frame = settings["num_groups"], settings["per_frame"]
-        shape = shapes.stats(first.shape, groups, per_frame=per_frame, layout=layout)
-        return [first.new_empty(shape, dtype=torch.float32)]
+        return [_stats_of(first, settings["num_groups"], settings["per_frame"], layout)]
     shape = shapes.norm(first.shape, padding=settings.get("padding", 0), layout=layout)
     order = shapes.memory_order(first.shape, first.stride(), layout=layout)
     return [
@@ -34,6 +38,11 @@ def results(op: Op, settings: Settings, inputs: Sequence[Any]) -> list[torch.Ten
         else first.new_empty((shapes.channels(first.shape, layout),), dtype=torch.float32)
         for name in op.results[: op.result_count(inputs)]
     ]
+
+
+def _stats_of(x: torch.Tensor, groups: int, per_frame: bool, layout: str | None) -> torch.Tensor:
+    shape = shapes.stats(x.shape, groups, per_frame=per_frame, layout=layout)
+    return x.new_empty(shape, dtype=torch.float32)
 
 
 def _check_if_static(op: Op, settings: Settings, inputs: Sequence[Any]) -> None:
@@ -57,8 +66,9 @@ def _conv_result(op: Op, settings: Settings, first: Any, second: Any) -> torch.T
         )
         dtype = settings["out_dtype"] and getattr(torch, settings["out_dtype"])
         return _empty(op, first, settings["weight_shape"], order, dtype)
-    if op.kind == "conv":
-        shape = shapes.conv(first.shape, second.shape, upsample=settings["upsample"], **geometry)
+    if "upsample" in settings:
+        factors = {name: settings.get(name, 1) for name in ("upsample", "depth_to_space")}
+        shape = shapes.conv(first.shape, second.shape, **factors, **geometry)
     elif op.kind == "conv_transpose":
         extra = settings["output_padding"]
         shape = shapes.conv_transpose(first.shape, second.shape, output_padding=extra, **geometry)

@@ -52,6 +52,37 @@ struct Phase {
   OutputView out;
 };
 
+// GroupNorm and an activation, applied to one sample's pixels as they arrive.
+struct InputNorm {
+  static constexpr int kMostChannels = 512, kMostFilterRows = 4;
+
+  ChannelVector means, rstds, weight, bias;  // the first two have one value a group
+  Divisor group_channels;
+  Activation activation;
+  u32 height, width;
+};
+
+// The spread of what one lane stored of four neighbouring channels.
+struct alignas(16) Moments {
+  static constexpr int kChannels = 4;
+  static constexpr int kPerBlockAndChannels =
+      12;  // three warps, in which four lanes share channels
+
+  float count, mean, squares;
+};
+
+// Each block merges the Moments of one group: [block of the convolution][12][tile channels / 4].
+struct MergeMomentsArgs {
+  static constexpr int kThreads = 512;
+
+  const Moments* moments;
+  u32 rows, channel_tiles;  // the rows of one channel tile
+  Divisor group_quads;
+  float eps;
+  float* stats;
+  i64 group_stride, column_stride;
+};
+
 struct ConvCommon {
   OutputView residual;
   ChannelVector bias;
@@ -60,6 +91,8 @@ struct ConvCommon {
   int weight_group_step[2];       // in the weight map's first two coordinates
   Divisor channel_tiles, groups;
   u32 tiles, clusters;
+  InputNorm norm;
+  Moments* moments;  // null if no statistics are wanted
   u32 weight_stages, pixel_stages, pixel_stage_bytes;
 };
 

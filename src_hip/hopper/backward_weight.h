@@ -163,7 +163,8 @@ struct BackwardWeight {
       prefetch_map(&args.dy);
     }
     const Tile tile = own_tile(args);
-    const Ring ring(shared.barriers, args.stages, shared_address(shared.stages), args.stage_bytes);
+    const Ring ring(shared.barriers.full, shared.barriers.empty, args.stages,
+                    shared_address(shared.stages), args.stage_bytes);
     block_barrier();
     wait_for_stream();
 

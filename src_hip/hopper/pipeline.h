@@ -20,15 +20,16 @@ struct RingBarriers {
 // One thread's place in a ring of stages that TMA fills and the multiplies drain.
 class Ring {
  public:
-  DLOPS_DEVICE Ring(RingBarriers& barriers, u32 stages, u32 memory, u32 stage_bytes)
-      : barriers_(shared_address(&barriers)),
+  DLOPS_DEVICE Ring(u64* full, u64* empty, u32 stages, u32 memory, u32 stage_bytes)
+      : full_(shared_address(full)),
+        empty_(shared_address(empty)),
         stages_(stages),
         memory_(memory),
         stage_bytes_(stage_bytes) {}
 
   DLOPS_DEVICE u32 data() const { return memory_ + stage_ * stage_bytes_; }
-  DLOPS_DEVICE u32 full() const { return barriers_ + stage_ * sizeof(u64); }
-  DLOPS_DEVICE u32 empty() const { return full() + kMaxStages * sizeof(u64); }
+  DLOPS_DEVICE u32 full() const { return full_ + stage_ * sizeof(u64); }
+  DLOPS_DEVICE u32 empty() const { return empty_ + stage_ * sizeof(u64); }
 
   DLOPS_DEVICE void begin_fill(u32 bytes) const {
     wait(empty(), lap_ ^ 1);
@@ -44,7 +45,7 @@ class Ring {
   }
 
  private:
-  u32 barriers_, stages_, memory_, stage_bytes_;
+  u32 full_, empty_, stages_, memory_, stage_bytes_;
   u32 stage_ = 0, lap_ = 0;
 };
 

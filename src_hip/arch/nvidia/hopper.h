@@ -24,6 +24,20 @@ DLOPS_DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// The threads of one warpgroup.
+DLOPS_DEVICE void warpgroup_barrier() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+
+// A whole warpgroup gives registers back to its block, or takes those that others gave.
+template <int kRegisters>
+DLOPS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DLOPS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // ---- Barriers ----
 
 DLOPS_DEVICE void init_barrier(u32 barrier, u32 arrivals) {
@@ -117,6 +131,18 @@ DLOPS_DEVICE void load_16_bytes(u32 (&word)[4], u32 from) {
                : "r"(from)
                : "memory");
 }
+
+// A predicate, not a branch, so that the work for several stores can interleave.
+DLOPS_DEVICE void store_16_bytes_if(u32 wanted, u32 to, const u32 (&word)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.shared.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"r"(
+          to),
+      "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]), "r"(wanted)
+      : "memory");
+}
+
+// Lets multiplies read what this thread stored in shared memory.
+DLOPS_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DLOPS_DEVICE void store_16_bytes(void* global, const u32 (&word)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(word[0]), "r"(word[1]),

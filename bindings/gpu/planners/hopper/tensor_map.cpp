@@ -96,7 +96,6 @@ bool loadable(const View& image) {
 
 std::optional<View> loadable_image(const View& image, Builder& builder) {
   if (loadable(image)) return image;
-  constexpr int kVector = kVectorBytes / sizeof(u16);
   if (image.dense_along(kC) || (image.shape[kG] > 1 && image.shape[kC] % kVector != 0)) return {};
   return builder.repacked(image, kChannelsLast, "its channels are not dense", kVector)
       .slice(kC, 0, image.shape[kC]);

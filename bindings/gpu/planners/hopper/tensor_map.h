@@ -6,6 +6,8 @@
 
 namespace dlops::hopper {
 
+inline constexpr int kVector = kVectorBytes / sizeof(u16);
+
 // All of a tensor map but its address. Arrays are innermost first.
 class MapSpec {
  public:

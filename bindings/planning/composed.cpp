@@ -1,0 +1,206 @@
+// Plans a convolution as several simpler problems: an upsample or a depth-to-space as one
+// convolution for each phase of the output, and the steps of a FusedConv one after another.
+#include "composed/fold_args.h"
+#include "planning/select.h"
+
+namespace dlops {
+namespace {
+
+constexpr const char* kAlgorithm = "composed";
+constexpr Spatial kOnes{1, 1, 1};
+constexpr i64 kMostFoldedPhases = 64;
+
+// Calls `visit(number, residue)` for each cell of a block, in row-major order.
+template <class Visit>
+void for_each_phase(const Spatial& factor, const Visit& visit) {
+  for (i64 number = 0; number < factor[0] * factor[1] * factor[2]; ++number) {
+    visit(number, Spatial{number / factor[2] / factor[1], number / factor[2] % factor[1],
+                          number % factor[2]});
+  }
+}
+
+// The convolution that writes only the outputs of one residue.
+ConvForward writing_phase(ConvForward conv, const Spatial& factor, const Spatial& residue) {
+  for (int spatial = 0; spatial < 3; ++spatial) {
+    const int axis = kD + spatial;
+    const i64 count = ceil_div(conv.out.shape[axis] - residue[spatial], factor[spatial]);
+    conv.out = conv.out.slice(axis, residue[spatial], count, factor[spatial]);
+    if (conv.residual)
+      conv.residual = conv.residual.slice(axis, residue[spatial], count, factor[spatial]);
+  }
+  return conv;
+}
+
+Extents folded_shape(const ConvForward& conv) {
+  Extents shape = conv.weight.shape;
+  for (int spatial = 0; spatial < 3; ++spatial) shape[kD + spatial] += conv.upsample[spatial] - 1;
+  return shape;
+}
+
+Declined cannot_fold(const ConvForward& conv) {
+  if (conv.upsample == kOnes) return "there is no upsample to fold into the weight";
+  double phases = 1, elements = 1;
+  for (int spatial = 0; spatial < 3; ++spatial) {
+    if (conv.upsample[spatial] == 1) continue;
+    phases *= conv.upsample[spatial];
+    if (conv.geometry.stride[spatial] != 1 || conv.geometry.dilation[spatial] != 1 ||
+        conv.geometry.padding.mode[spatial] == PadMode::reflect || (spatial == 0 && conv.history)) {
+      return "an upsampled axis has a stride, a dilation, reflected padding or history";
+    }
+  }
+  for (const i64 extent : folded_shape(conv)) elements *= extent;
+  if (phases > kMostFoldedPhases || elements > 0x7fffffff)
+    return "the folded weight would be too large";
+  return kAccepted;
+}
+
+FoldArgs fold_args(const View& weight, const View& folded, const Spatial& factor) {
+  FoldArgs args{};
+  args.dtype = weight.dtype;
+  args.elements = folded.elements();
+  args.channels = Divisor::of(weight.shape[kC]);
+  args.filters = Divisor::of(weight.shape[kK]);
+  args.channel_stride = weight.stride[kC];
+  args.filter_stride = weight.stride[kK];
+  args.group_stride = weight.stride[kG];
+  for (int spatial = 0; spatial < 3; ++spatial) {
+    args.folded_taps[spatial] = Divisor::of(folded.shape[kD + spatial]);
+    args.taps[spatial] = weight.shape[kD + spatial];
+    args.factor[spatial] = factor[spatial];
+    args.tap_stride[spatial] = weight.stride[kD + spatial];
+  }
+  return args;
+}
+
+View fold_on_cpu(View weight, const Extents& shape, const Spatial& factor, Builder& builder) {
+  const auto converted = [&](const View& from, DType dtype) {
+    if (from.dtype == dtype) return from;
+    const View to = builder.temporary("weight", dtype, from.shape, kFiltersChannelsLast);
+    builder.delegate(Copy{from, to});
+    return to;
+  };
+  const View wide = converted(weight, DType::f32);
+  const View folded = builder.temporary("weight", DType::f32, shape, kFiltersChannelsLast);
+  builder.compute(4e-9 * folded.elements(), [=, args = fold_args(wide, folded, factor)](
+                                                const RunContext& context) {
+    const auto load = [from = context.address<float>(wide)](i64 offset) { return from[offset]; };
+    float* const to = context.address<float>(folded);
+    for (u32 index = 0; index < args.elements; ++index) to[index] = folded_tap(args, index, load);
+  });
+  return converted(folded, weight.dtype);
+}
+
+View fold(const ConvForward& conv, Builder& builder) {
+  const View& weight = conv.weight;
+  if (builder.device().is_cpu())
+    return fold_on_cpu(weight, folded_shape(conv), conv.upsample, builder);
+  const View folded =
+      builder.temporary("weight", weight.dtype, folded_shape(conv), kFiltersChannelsLast);
+  builder.launch("fold", {ceil_div(folded.elements(), FoldArgs::kThreads)},
+                 builder.device().memory_seconds(8.0 * folded.bytes()),
+                 fold_args(weight, folded, conv.upsample),
+                 [=](FoldArgs& args, const RunContext& context) {
+                   args.weight = context.address(weight);
+                   args.folded = context.address(folded);
+                 });
+  return folded;
+}
+
+// A 2x upsample before a 3x3 filter becomes four 2x2 filters on the small image.
+std::vector<ConvForward> upsample_phases(const ConvForward& conv, Builder& builder) {
+  const View folded = fold(conv, builder);
+  std::vector<ConvForward> phases;
+  for_each_phase(conv.upsample, [&](i64, const Spatial& residue) {
+    ConvForward phase = writing_phase(conv, conv.upsample, residue);
+    phase.weight = folded;
+    phase.upsample = kOnes;
+    for (int spatial = 0; spatial < 3; ++spatial) {
+      const int axis = kD + spatial;
+      const i64 factor = conv.upsample[spatial];
+      const i64 reach = conv.geometry.padding.before[spatial] - residue[spatial] + factor - 1;
+      const i64 first = reach % factor, taps = ceil_div(folded.shape[axis] - first, factor);
+      phase.weight = phase.weight.slice(axis, first, taps, factor);
+      if (factor == 1) continue;
+      Padding& padding = phase.geometry.padding;
+      padding.before[spatial] = reach / factor;
+      padding.after[spatial] =
+          phase.out.shape[axis] + taps - 1 - reach / factor - conv.x.shape[axis];
+    }
+    if (phase.out.elements() > 0) phases.push_back(phase);
+  });
+  return phases;
+}
+
+std::vector<ConvForward> depth_to_space_phases(const ConvForward& conv, const Spatial& factor) {
+  const i64 count = factor[0] * factor[1] * factor[2];
+  std::vector<ConvForward> phases;
+  for_each_phase(factor, [&](i64 number, const Spatial& residue) {
+    ConvForward& phase = phases.emplace_back(writing_phase(conv, factor, residue));
+    phase.weight = conv.weight.slice(kK, number, conv.weight.shape[kK] / count, count);
+    if (conv.bias) phase.bias = conv.bias.slice(kC, number, conv.bias.shape[kC] / count, count);
+  });
+  return phases;
+}
+
+Declined plan_upsampled(const ConvForward& conv, Builder& builder) {
+  if (Declined reason = cannot_fold(conv)) return reason;
+  for (const ConvForward& phase : upsample_phases(conv, builder)) builder.delegate(phase);
+  return kAccepted;
+}
+
+FusedConv with_stats(const ConvForward& conv, const GroupNormStats& wanted) {
+  return {.conv = conv, .output_stats = {conv.out.ungrouped(), wanted.stats, wanted.grouping}};
+}
+
+// If the phases' kernels emit statistics those are merged; otherwise one pass reads the result.
+void run_phases(const std::vector<ConvForward>& phases, const GroupNormStats& wanted,
+                Builder& builder) {
+  const bool emitted =
+      wanted.stats && phases.size() > 1 && !wanted.grouping.per_frame &&
+      !builder.instance().is_reference() &&
+      select(with_stats(phases.front(), wanted), builder.device(), "").algorithm != kAlgorithm;
+  if (!emitted) {
+    for (const ConvForward& phase : phases) builder.delegate(phase);
+    if (wanted.stats) builder.delegate(wanted);
+    return;
+  }
+  MergeStats merge{.stats = wanted.stats};
+  for (const ConvForward& phase : phases) {
+    FusedConv part = with_stats(phase, wanted);
+    part.output_stats.stats =
+        builder.temporary("stats", DType::f32, wanted.stats.shape, kChannelsFirst);
+    builder.delegate(part);
+    merge.parts.push_back(part.output_stats.stats);
+    merge.shares.push_back(1.0 * phase.out.pixels() / wanted.x.pixels());
+  }
+  builder.delegate(merge);
+}
+
+Declined plan_fused(const FusedConv& fused, Builder& builder) {
+  const ConvForward& conv = fused.conv;
+  if (fused.input_norm.stats) {
+    FusedConv rest = fused;
+    rest.input_norm = {};
+    rest.conv.x = builder.temporary("x", conv.x.dtype, conv.x.shape,
+                                    conv.x.dense_along(kC) ? kChannelsLast : kChannelsFirst);
+    GroupNorm norm = fused.input_norm;
+    norm.out = rest.conv.x.ungrouped();
+    builder.delegate(norm);
+    builder.delegate(rest);
+  } else if (fused.depth_to_space != kOnes) {
+    run_phases(depth_to_space_phases(conv, fused.depth_to_space), fused.output_stats, builder);
+  } else if (!builder.instance().is_reference() &&
+             select(conv, builder.device(), "").algorithm == kAlgorithm) {
+    run_phases(upsample_phases(conv, builder), fused.output_stats, builder);
+  } else {
+    run_phases({conv}, fused.output_stats, builder);
+  }
+  return kAccepted;
+}
+
+// A reference instance delegates to reference instances.
+const Planner kPlanners[] = {
+    {kAlgorithm, plan_upsampled}, {kAlgorithm, plan_fused}, {"reference", plan_fused}};
+
+}  // namespace
+}  // namespace dlops

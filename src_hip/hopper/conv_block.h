@@ -1,0 +1,95 @@
+// What the warps of a convolution's block agree on: its shared memory and its tiles.
+#pragma once
+
+#include "hopper/pipeline.h"
+
+namespace dlops::hopper {
+
+template <class Config>
+struct ConvBlock {
+  using Args = ConvArgsOf<Config::phases>;
+
+  static constexpr int kWarpgroups = 2, kStoreWarps = 3;
+  static constexpr int kMultiplyWarps = kWarpgroups * kWarpgroupWarps;
+  static constexpr int kChannelBlocks = Config::tile_channels / kBlockChannels;
+  // The warpgroups divide the tile by channels if it has two blocks of them, else by pixels.
+  static constexpr int kColumns = Config::tile_pixels * kChannelBlocks / kWarpgroups;
+  static constexpr int kWeightStageBytes = kChannelBlocks * kBlockBytes;
+  static constexpr int kResultBytes = kColumns * kRowBytes;
+  static constexpr int kTableChannels = Config::normalizes ? InputNorm::kMostChannels : 0;
+  static constexpr int kRingBytes =
+      kTileMemoryBytes - kWarpgroups * kResultBytes - kTableChannels * 8;
+  static constexpr int kCluster = Config::cluster;
+  static_assert(kColumns % 16 == 0 && kChannelBlocks % kCluster == 0);
+
+  struct Shared {
+    u8 results[kWarpgroups][kResultBytes];
+    u8 rings[kRingBytes];
+    float scale[kTableChannels + 4], shift[kTableChannels + 4];
+    RingBarriers weights, pixels;
+    u64 normalized[kMaxStages];  // between `full` and `empty` of the pixels
+    u64 results_free, results_full;
+  };
+
+  struct Tile {
+    const Phase& phase;
+    u32 first_pixel, first_channel, group;
+    int first_depth_tap, end_depth_tap;
+
+    DLOPS_DEVICE u32 pixel_of(u32 warpgroup) const {
+      return first_pixel + (kChannelBlocks == 1 ? warpgroup * kColumns : 0);
+    }
+    DLOPS_DEVICE u32 channel_of(u32 warpgroup) const {
+      return first_channel + (kChannelBlocks == 1 ? 0 : warpgroup * kBlockChannels);
+    }
+  };
+
+  static DLOPS_DEVICE u32 cluster_rank() { return block_x() % kCluster; }
+
+  // The blocks of a cluster take neighbouring pixels, and share each load of weights.
+  static DLOPS_DEVICE Tile tile_at(const Args& args, u32 index) {
+    int number = 0;
+    while (number + 1 < Config::phases && index >= args.phase[number].end_tile) ++number;
+    if (number > 0) index -= args.phase[number - 1].end_tile;
+    const Phase& phase = args.phase[number];
+    const u32 channel = args.channel_tiles.peel(index) * Config::tile_channels;
+    const u32 group = args.groups.peel(index);
+    const u32 start = index * kCluster * Config::tile_pixels;
+
+    // Depth taps that meet only padding are skipped: most of a valid conv's gradient at its ends.
+    int first_tap = 0, end_tap = phase.filter.taps[0];
+    if (phase.walk.is_3d) {
+      const u32 end = min_of(start + kCluster * Config::tile_pixels, phase.pixels);
+      const Pixel first = input_of(phase.walk, pixel_at(phase.walk, start));
+      const Pixel last = input_of(phase.walk, pixel_at(phase.walk, end - 1));
+      const int step = phase.filter.dilation[0];
+      if (first.sample == last.sample) {
+        while (first_tap < end_tap && last.at[0] + first_tap * step < 0) ++first_tap;
+        while (first_tap < end_tap && first.at[0] + (end_tap - 1) * step >= phase.input_depth) {
+          --end_tap;
+        }
+      }
+    }
+    return {phase,  start + cluster_rank() * Config::tile_pixels, channel, group, first_tap,
+            end_tap};
+  }
+
+  static DLOPS_DEVICE Ring weight_ring(const Args& args, Shared& shared) {
+    return {shared.weights.full, shared.weights.empty, args.weight_stages,
+            shared_address(shared.rings), kWeightStageBytes};
+  }
+
+  static DLOPS_DEVICE Ring pixel_ring(const Args& args, Shared& shared, u64* full, u64* empty) {
+    return {full, empty, args.pixel_stages,
+            shared_address(shared.rings) + args.weight_stages * kWeightStageBytes,
+            args.pixel_stage_bytes};
+  }
+
+  // A pixel's row holds its 64 channels in eight vectors, swizzled so that no access conflicts.
+  static DLOPS_DEVICE u32 result_address(Shared& shared, u32 warpgroup, u32 pixel, u32 vector) {
+    return shared_address(shared.results[warpgroup]) + pixel * kRowBytes +
+           (vector ^ pixel % 8) * 16;
+  }
+};
+
+}  // namespace dlops::hopper
