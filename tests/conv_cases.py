@@ -84,6 +84,8 @@ class Call:
         planes = (case.batch, case.channels * case.groups)
         x = self._draw(*planes, *case.size)
         weight = self._draw(case.filters * case.groups, case.channels, *case.taps)
+        if case.upsample != 1:  # few bits, so that folding the upsample into it rounds nothing
+            weight = (np.round(weight * 8) / 8).astype(weight.dtype)
         self.options = case.geometry
         if op == "conv":
             self.options |= {"padding_mode": case.padding_mode, "upsample": case.upsample}

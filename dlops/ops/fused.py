@@ -42,7 +42,7 @@ def fused_conv(
 
     Args:
         norm_stats: The statistics of `x`, as `group_norm_stats` gives them. With them, the input is
-            `group_norm(x, G, norm_weight, norm_bias, activation=norm_activation, stats=norm_stats)`.
+            `group_norm` of `x` with `norm_weight`, `norm_bias` and `norm_activation`.
         depth_to_space: An int, or one per axis. As in torch's `pixel_shuffle`, filter c * R + r
             becomes cell r of channel c's block of R pixels. `residual` has that final shape.
         stats_groups: Also return `group_norm_stats(result, stats_groups, eps=eps)`, to rounding.

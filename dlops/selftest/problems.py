@@ -35,9 +35,9 @@ class Problem:
         """NaN, so that a kernel cannot pass with what an earlier one left in the memory."""
         return tuple(
             np.full(result.shape, np.nan, np.float32)
-            if result.ndim == 1 or self.op.endswith("_stats")
+            if result.ndim == 1 or self.op.endswith("_stats") or (index and self.op == "fused_conv")
             else _ordered(np.full(result.shape, np.nan, self.dtype), self.channels_last)
-            for result in self.expected
+            for index, result in enumerate(self.expected)
         )
 
 
@@ -176,6 +176,23 @@ _NORMS = (
 )
 
 
+def _fusions(dtype: str) -> Iterator[Problem]:
+    """Values have few bits, so that folding the weight and normalising the input round nothing."""
+    source = _Source("decoder layer", dtype, channels_last=True)
+
+    def coarse(shape: Shape, scale: float = 1.0) -> Array:
+        return (np.round(source.tensor(shape, 4.0)) * (scale / 8)).astype(source.dtype)
+
+    conv = {"x": coarse((2, 40, 7, 15)), "weight": coarse((32, 40, 3, 3), 1 / 8), "padding": 1}
+    norm_stats = np.tile(np.array([[0.25, 2], [-0.5, 1]], np.float32), (2, 1, 1))
+    yield source.problem("conv", **conv, upsample=2)
+    yield source.problem("fused_conv", **conv, norm_stats=norm_stats, norm_bias=coarse((40,)))
+    # Statistics are those of the rounded result, so here that too is exact.
+    signs = {"x": np.sign(conv["x"]), "weight": np.sign(conv["weight"]), "padding": 1}
+    yield source.problem("fused_conv", **signs, stats_groups=4)
+    yield source.problem("fused_conv", **signs, stats_groups=2, depth_to_space=2)
+
+
 def _merge_stats() -> Problem:
     source = _Source("three strips", "float32", channels_last=False)
     parts = [np.abs(source.tensor((3, 29, 2))) + np.float32(0.5) for _ in range(3)]
@@ -192,5 +209,6 @@ def problems(dtype: str) -> list[Problem]:
             for title, shape, last in _NORMS
             for problem in _norms(title, shape, dtype, last)
         ),
+        *_fusions(dtype),
         *([_merge_stats()] if dtype == "float32" else []),
     ]
