@@ -25,6 +25,7 @@ def _small_problems(monkeypatch):
     for kind in (machine.Machine, machine.Gpu):
         monkeypatch.setattr(kind, "_matrix_side", 32)
         monkeypatch.setattr(kind, "_copy_bytes", 1 << 16)
+    monkeypatch.setattr(machine, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(workloads, "_CPU_FLOPS", 3e7)
     monkeypatch.setattr(norms, "_GROUP_NORM_SHAPES", ((64, 2, 16),))
     monkeypatch.setattr(norms, "_BATCH_NORM_SHAPES", ((16, 5),))

@@ -20,8 +20,8 @@ import dlops
 
 Call = Callable[[], Any]
 
-# A sample repeats a short call for about this long, which hides the cost of starting it.
-_SAMPLE_SECONDS = 1e-3
+# A thread pool spins for a while after its work, on the cores that the next contender needs.
+_SETTLE_SECONDS = 0.02
 _MOST_CALLS, _MOST_SAMPLES = 50, 100
 
 
@@ -50,6 +50,8 @@ class Machine:
     kind = "cpu"
     conv_peer = "torch"
     _matrix_side, _copy_bytes = 1024, 128 << 20
+    # A sample repeats a short call for about this long, which hides the cost of starting it.
+    _sample_seconds = 1e-2
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -82,16 +84,18 @@ class Machine:
 
     def _clock(self, runs: Sequence[Call]) -> list[float]:
         """The seconds that each takes, run one after the other."""
-        marks = [time.perf_counter()]
+        elapsed = []
         for run in runs:
+            time.sleep(_SETTLE_SECONDS)
+            start = time.perf_counter()
             run()
-            marks.append(time.perf_counter())
-        return [end - start for start, end in itertools.pairwise(marks)]
+            elapsed.append(time.perf_counter() - start)
+        return elapsed
 
     def sampler(self, call: Call) -> Sampler:
         """`call` must have run once before, so that it is tuned and compiled."""
         (seconds,) = self._clock([call])
-        calls = max(1, min(_MOST_CALLS, int(_SAMPLE_SECONDS / max(seconds, 1e-9))))
+        calls = max(1, min(_MOST_CALLS, int(self._sample_seconds / max(seconds, 1e-9))))
         return Sampler(self._repeated(call, calls), calls, calls * seconds)
 
     def race(self, samplers: Sequence[Sampler], budget: float) -> list[float]:
@@ -155,7 +159,7 @@ class Machine:
     def describe(self) -> dict[str, Any]:
         versions = {"dlops": dlops.__version__, "torch": str(torch.__version__)}
         if self.kind == "gpu":
-            versions[self.conv_peer] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+            versions[self.conv_peer] = str(torch.backends.cudnn.version())
         return {
             "kind": self.kind,
             "name": self.name(),
@@ -170,6 +174,7 @@ class Gpu(Machine):
     kind = "gpu"
     conv_peer = "MIOpen" if torch.version.hip else "cuDNN"
     _matrix_side, _copy_bytes = 4096, 512 << 20
+    _sample_seconds = 1e-3
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
@@ -184,7 +189,7 @@ class Gpu(Machine):
         before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
         cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = True, False, False
         try:
-            with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.Stream()):
                 # The graphs share a memory pool, which lives only as long as one of them does.
                 self._pool = torch.cuda.graph_pool_handle()
                 self._pool_keeper = self._repeated(self.random((1,), "float32").neg_, 1)
@@ -212,7 +217,7 @@ class Gpu(Machine):
         return replace(sampler, seconds=self._clock([sampler.run] * 2)[1])
 
     def _clock(self, runs: Sequence[Call]) -> list[float]:
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(runs) + 1)]  # type: ignore[no-untyped-call]
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(runs) + 1)]
         marks[0].record()
         for run, mark in zip(runs, marks[1:], strict=True):
             run()

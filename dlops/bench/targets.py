@@ -140,7 +140,7 @@ def _judge(target: Target, report: Report) -> Outcome:
     figures = {
         row.label: figure
         for row in rows
-        if not any(item.failure for item in (row, *row.peers.values()))
+        if not (row.failure or any(peer.failure for peer in row.peers.values()))
         and (figure := target.figure(row)) is not None
     }
     value = _SUMMARIES[target.summary](list(figures.values())) if figures else None
