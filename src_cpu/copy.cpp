@@ -6,7 +6,7 @@
 namespace dlops::cpu {
 namespace {
 
-constexpr i64 kTileElements = 1 << 15;
+constexpr i64 kTileElements = 1 << 13;
 
 // Halves the axis that spans the most memory on its denser side, so that both keep long runs.
 Tiling tiling_of(const View& from, const View& to) {

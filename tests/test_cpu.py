@@ -227,6 +227,16 @@ def test_batch_norm(kernel, seed):
     check(draw, kernel, "batch_norm_backward", draw.array(*x.shape), x, *affine, **options)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_padding_wider_than_a_tile(mode, channels_last):
+    draw = Draw(0)
+    draw.channels_last = channels_last
+    x = draw.array(1, 130, 2, 200)
+    for op, args in [("group_norm", (x, 2)), ("rms_norm", (x,))]:
+        check(draw, None, op, *args, padding=[(1, 0), (199, 120)], padding_mode=mode)
+
+
 @every_isa
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
 @pytest.mark.parametrize("first", [1000.0, 0.0], ids=["typical", "outlier"])

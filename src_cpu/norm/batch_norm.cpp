@@ -18,7 +18,7 @@ Declined plan_inference(const BatchNorm& op, Builder& builder) {
                 });
   Normalisation norm{channel_table(builder, op.mean), rstd};
   norm.set_parameters(builder, op.weight, op.bias);
-  apply(builder, sweep, {op.x, op.residual, norm, op.activation}, op.out);
+  apply(builder, sweep, {op.x, op.residual, norm, op.activation}, {op.out});
   return kAccepted;
 }
 
@@ -37,7 +37,7 @@ Declined plan_training(const BatchNormTraining& op, Builder& builder) {
   norm.set_parameters(builder, op.weight, op.bias);
   const Table variance = op.running_var ? scratch_table(builder, sweep, sweep.channels()) : Table{};
   measure(builder, sweep, op.x, op.eps, norm, variance);
-  apply(builder, sweep, {op.x, op.residual, norm, op.activation}, op.out);
+  apply(builder, sweep, {op.x, op.residual, norm, op.activation}, {op.out});
   if (op.running_mean) update_running(builder, op.running_mean, norm.mean, op.momentum);
   if (op.running_var) update_running(builder, op.running_var, variance, op.momentum);
   return kAccepted;

@@ -1,7 +1,5 @@
 #include <cmath>
-#include <utility>
 
-#include "src_cpu/copy.h"
 #include "src_cpu/norm/passes.h"
 
 namespace dlops::cpu {
@@ -75,7 +73,8 @@ void measure(Builder& builder, const Sweep& sweep, const View& x, float eps,
       });
 }
 
-void apply(Builder& builder, const Sweep& sweep, const Layer& layer, const View& out) {
+void apply(Builder& builder, const Sweep& sweep, const Layer& layer, const PaddedResult& result) {
+  const View out = result.interior();
   MemoryLayout memory;
   const auto buffer = memory.add<float>(sweep.tile_floats());
   const auto residuals = memory.add<float>(layer.residual ? sweep.tile_floats() : 0);
@@ -89,38 +88,10 @@ void apply(Builder& builder, const Sweep& sweep, const Layer& layer, const View&
       const Matrix results = sweep.target(context, out, tile, buffer.in(own));
       sweep.kernels().normalise(sweep.by_channel(tile), affine, layer.activation, results);
       sweep.commit(context, out, tile, results);
+      result.pad_columns(context, sweep, tile);
     });
   });
-}
-
-View interior_of(const View& out, const Padding& padding) {
-  View interior = out;
-  for (int spatial = 0; spatial < 3; ++spatial) {
-    const i64 before = padding.before[spatial];
-    interior = interior.slice(kD + spatial, before,
-                              out.shape[kD + spatial] - before - padding.after[spatial]);
-  }
-  return interior;
-}
-
-// One axis at a time, from what the result already holds, which takes care of the corners.
-void fill_border(Builder& builder, const View& out, const Padding& padding, const View& history) {
-  Padding remaining = padding;
-  for (int spatial = 2; spatial >= 0; --spatial) {
-    const int axis = kD + spatial;
-    const i64 before = std::exchange(remaining.before[spatial], 0);
-    const i64 after = std::exchange(remaining.after[spatial], 0);
-    const View region = interior_of(out, remaining);
-    const auto source = [&](i64 reflected, i64 edge, i64 count) -> View {
-      if (padding.mode[spatial] == PadMode::zeros) return {};
-      if (padding.mode[spatial] == PadMode::replicate) return region.slice(axis, edge, count, 0);
-      return region.slice(axis, reflected, count, -1);
-    };
-    const i64 end = region.shape[axis] - after;
-    const View front = axis == kD && history ? history : source(2 * before, before, before);
-    plan_copy({front, region.slice(axis, 0, before)}, builder);
-    plan_copy({source(end - 2, end - 1, after), region.slice(axis, end, after)}, builder);
-  }
+  result.pad_rows_and_frames(builder);
 }
 
 }  // namespace dlops::cpu

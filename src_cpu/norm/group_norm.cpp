@@ -43,8 +43,7 @@ Normalisation normalisation_of(const Op& op, const Sweep& sweep, Builder& builde
 Declined plan_forward(const GroupNorm& op, Builder& builder) {
   const Sweep sweep = sweep_of(builder, op.x, op.grouping);
   const Normalisation norm = op.skip_norm ? Normalisation{} : normalisation_of(op, sweep, builder);
-  apply(builder, sweep, {op.x, {}, norm, op.activation}, interior_of(op.out, op.padding));
-  fill_border(builder, op.out, op.padding, op.history);
+  apply(builder, sweep, {op.x, {}, norm, op.activation}, {op.out, op.padding, op.history});
   return kAccepted;
 }
 

@@ -1,6 +1,7 @@
 // The passes over an image that the norms are made of. Each appends its steps.
 #pragma once
 
+#include "src_cpu/norm/border.h"
 #include "src_cpu/norm/table.h"
 
 namespace dlops::cpu {
@@ -16,7 +17,7 @@ struct Layer {
   Activation activation;
 };
 
-void apply(Builder& builder, const Sweep& sweep, const Layer& layer, const View& out);
+void apply(Builder& builder, const Sweep& sweep, const Layer& layer, const PaddedResult& result);
 
 struct Gradients {
   View dy, dx, dweight, dbias, dresidual;
@@ -38,9 +39,5 @@ void add_gradient_sums(const Kernels& kernels, Sheet sheet, Matrix x, const floa
 // `rstd` is absent if the sums were taken over an x that is already scaled.
 void sum_parameter_gradients(Builder& builder, const Partials<GradientSums>& partials,
                              const Table& rstd, const View& dweight, const View& dbias);
-
-// The part of a padded result that lies over x, and the steps that then fill the rest.
-View interior_of(const View& out, const Padding& padding);
-void fill_border(Builder& builder, const View& out, const Padding& padding, const View& history);
 
 }  // namespace dlops::cpu

@@ -55,7 +55,8 @@ class Scaler {
 
 Declined plan_forward(const RmsNorm& op, Builder& builder) {
   const Sweep sweep(kernels_of(builder), op.x, Unit::pixel);
-  const View out = interior_of(op.out, op.padding);
+  const PaddedResult result{op.out, op.padding, op.history};
+  const View out = result.interior();
   const Activation activation = op.activation;
   MemoryLayout memory;
   const Scaler scaler(op, sweep, memory, builder);
@@ -64,10 +65,11 @@ Declined plan_forward(const RmsNorm& op, Builder& builder) {
       const Matrix results = sweep.target(context, out, tile, by_channel.x.data);
       sweep.kernels().normalise(sweep.by_channel(tile), by_channel, activation, results);
       sweep.commit(context, out, tile, results);
+      result.pad_columns(context, sweep, tile);
     };
     scaler.for_each_tile(context, sweep.tasks().box(index), own, finish);
   });
-  fill_border(builder, op.out, op.padding, op.history);
+  result.pad_rows_and_frames(builder);
   return kAccepted;
 }
 

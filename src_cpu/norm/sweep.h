@@ -48,15 +48,16 @@ class Sweep {
   Matrix target(const RunContext& context, const View& image, const Box& tile, float* buffer) const;
   void commit(const RunContext& context, const View& image, const Box& tile, Matrix values) const;
 
+  Block block_of(const RunContext& context, const View& image, const Box& tile) const {
+    return Block(context, oriented(image)).at(tile.origin);
+  }
   Matrix dense(const Box& tile, float* buffer) const { return {buffer, by_channel(tile).columns}; }
 
  private:
   View oriented(const View& image) const {
     return unit_ == Unit::frame ? image.swapped(kG, kD) : image;
   }
-  Block block_of(const RunContext& context, const View& image, const Box& tile) const {
-    return Block(context, oriented(image)).at(tile.origin);
-  }
+
   Block block_of(Matrix matrix, const Box& tile) const;
 
   const Kernels* kernels_;
