@@ -94,25 +94,29 @@ class Depthwise(Direct):
     header = "conv/direct/depthwise.h"
     kernel = "Depthwise"
     packs_weights = False
-    LANES: ClassVar[int] = 64  # at most, along the channels
 
     vector: int = 2
     columns: int = 4
+    ahead: int = 0  # steps that rows are prefetched by
 
     def tile(self) -> str:
-        return f"{self.columns}x{self.vector}_b{self.blocks}"
+        return f"{self.columns}x{self.vector}_a{self.ahead}_b{self.blocks}"
 
     def block_threads(self, family: Family) -> int:
         return 128
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
-        derived = {"lanes": self.LANES, "taps_at_once": self._taps_at_once()}
+        derived = {"lanes": self._lanes(), "taps_at_once": self._taps_at_once()}
         return super().knobs(family, dtype) | derived
 
     def lds_bytes(self) -> int:
         if self.gradient:
             return 4 * 128 * (self.vector * self._taps_at_once() | 1)
-        return 4 * self.LANES * (self.vector * self.depth * self.side**2 | 1)
+        return 16 + 2 * (self._lanes() + 1) * self.vector * self.depth * self.side**2
+
+    def _lanes(self) -> int:
+        """The most threads along the channels. Each brings a filter for the block to move."""
+        return 128 if self.depth * self.side**2 < 16 else 64
 
     def _taps_at_once(self) -> int:
         return self.side**2 if self.side <= 5 else self.side
@@ -128,13 +132,15 @@ class Grouped(Direct):
 
     depth: int = 0
     rows: int = 8
+    stages: int = 1
+    through_lds: bool = False
 
     def tile(self) -> str:
-        return f"{self.rows}x16_b{self.blocks}"
+        return f"{self.rows}x16_p{self.stages}{'t' * self.through_lds}_b{self.blocks}"
 
     def lds_bytes(self) -> int:
         x = _wide_tile_bytes(self._inputs_under(self.rows), self._inputs_under(16))
-        return x + self.gradient * _wide_tile_bytes(self.rows, 16)
+        return self.stages * (x + self.gradient * _wide_tile_bytes(self.rows, 16))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,15 +152,18 @@ class FewInputs(Direct):
     kernel = "FewInputs"
 
     rows: int = 4
+    stages: int = 1  # of a gradient
 
     def tile(self) -> str:
-        return f"{self.rows}x16_b{self.blocks}"
+        return f"{self.rows}x16_p{self.stages}_b{self.blocks}"
 
     def lds_bytes(self) -> int:
         cells = _ceil_div(self._inputs_under(16, 4 * _ceil_div(self.side, 4)), 2 - self.stride % 2)
         row = 16 * self.depth * cells
         if self.gradient:
-            return self._inputs_under(self.rows) * row + _wide_tile_bytes(self.rows, 16)
+            return self.stages * (
+                self._inputs_under(self.rows) * row + _wide_tile_bytes(self.rows, 16)
+            )
         return (1 + self.side % 2) * self._inputs_under(WAVES * self.rows) * row
 
 
@@ -168,12 +177,13 @@ class FewOutputs(Direct):
 
     depth: int = 0
     rows: int = 8
+    frames: int = 1
     rows_at_once: int = 4  # in the epilogue
     waves_across: int = 2
     channels: int = 32
 
     def tile(self) -> str:
-        return f"{self._block_rows()}x{16 * self.waves_across}x{self.channels}"
+        return f"{self.frames}x{self._block_rows()}x{16 * self.waves_across}x{self.channels}"
 
     def lds_bytes(self) -> int:
         rows, columns = self._inputs_under(self._block_rows()), 16 * self.waves_across
@@ -218,31 +228,51 @@ FEW_INPUTS = (
 )
 FEW_OUTPUTS = (
     FewOutputs(rows=4, channels=64),
-    FewOutputs(spread=2),
+    FewOutputs(spread=2, blocks=3),
     FewOutputs(side=7, spread=2, rows=4, waves_across=1, channels=64, blocks=3),
 )
 TRIALS = (
+    Depthwise(blocks=5, ahead=3),
     Depthwise(vector=4, blocks=3),
+    Depthwise(vector=4, blocks=3, ahead=3),
     Depthwise(columns=7, blocks=4),
-    Depthwise(columns=2, vector=4, blocks=4),
-    Depthwise(columns=2, vector=8, blocks=2),
+    Depthwise(columns=7, blocks=4, ahead=3),
+    Depthwise(columns=2, vector=4, blocks=4, ahead=3),
     Depthwise(depth=3, columns=7, blocks=2),
-    Depthwise(depth=3, blocks=3),
-    Depthwise(side=7, columns=2, blocks=3),
-    Depthwise(gradient=True, vector=4, blocks=3),
-    Depthwise(gradient=True, blocks=6),
-    Depthwise(gradient=True, columns=7, blocks=3),
-    Depthwise(gradient=True, depth=3, blocks=3),
-    Depthwise(gradient=True, depth=3, columns=7, blocks=2),
-    Grouped(spread=0, rows=4, blocks=5),
-    Grouped(spread=0, rows=14, blocks=2),
-    Grouped(gradient=True, rows=7),
-    Grouped(gradient=True, rows=14, blocks=2),
+    Depthwise(depth=3, columns=7, blocks=2, ahead=3),
+    Depthwise(depth=3, blocks=3, ahead=3),
+    Depthwise(side=7, blocks=2, ahead=3),
+    Depthwise(side=7, gradient=True, blocks=2, ahead=3),
+    Depthwise(gradient=True, vector=4, blocks=3, ahead=3),
+    Depthwise(gradient=True, blocks=5, ahead=3),
+    Depthwise(gradient=True, columns=7, blocks=4),
+    Depthwise(gradient=True, depth=3, blocks=3, ahead=3),
+    Depthwise(gradient=True, depth=3, columns=7, blocks=2, ahead=3),
+    Grouped(spread=0, rows=7, through_lds=True, blocks=3),
+    Grouped(spread=0, rows=4, through_lds=True, blocks=4),
+    Grouped(spread=0, rows=7, stages=2, blocks=3),
+    Grouped(spread=0, rows=7, stages=3, blocks=3),
+    Grouped(spread=0, rows=7, stages=2, through_lds=True, blocks=3),
+    Grouped(spread=0, rows=7, stages=3, through_lds=True, blocks=3),
+    Grouped(spread=0, rows=14, stages=2, through_lds=True, blocks=2),
+    Grouped(gradient=True, rows=7, stages=2, blocks=2),
+    Grouped(gradient=True, rows=7, stages=4, blocks=1),
+    Grouped(gradient=True, rows=14, stages=3, blocks=1),
+    Grouped(gradient=True, rows=14, blocks=3),
     FewInputs(rows=2, blocks=6),
-    FewInputs(gradient=True, rows=16, blocks=3),
-    FewOutputs(),
+    FewInputs(rows=2, depth=3, blocks=5),
+    FewInputs(gradient=True, rows=8, stages=2),
+    FewInputs(gradient=True, depth=3, rows=8, stages=2, blocks=2),
+    FewInputs(gradient=True, depth=3, rows=16, blocks=2),
+    FewInputs(gradient=True, side=7, stride=2, rows=8, stages=2, blocks=2),
     FewOutputs(rows=4, blocks=6),
+    FewOutputs(rows=4, waves_across=1, channels=128, blocks=2),
+    FewOutputs(rows=2, rows_at_once=2, waves_across=1, channels=128),
+    FewOutputs(rows=4, frames=4, channels=64, blocks=2),
+    FewOutputs(rows=4, frames=2, channels=64, blocks=3),
+    FewOutputs(rows=2, rows_at_once=2, frames=4, waves_across=1, channels=128, blocks=3),
     FewOutputs(side=7, spread=2, channels=64, blocks=2),
+    FewOutputs(side=7, spread=2, rows=4, channels=64, blocks=3),
 )
 
 KERNEL_SETS = (

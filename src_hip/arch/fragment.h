@@ -63,9 +63,12 @@ DLOPS_DEVICE void stage(void* to, const char* base, u32 offset) {
   copy_async<16>(to, base, offset);
 }
 
+DLOPS_DEVICE void commit_staged() { commit_copies(); }
+
+// Waits until only this thread's newest `kPending` commits may be unfinished.
+template <int kPending>
 DLOPS_DEVICE void await_staged() {
-  commit_copies();
-  await_copies<0>();
+  await_copies<kPending>();
 }
 
 #else
@@ -133,6 +136,9 @@ DLOPS_DEVICE void stage(void* to, const char* base, u32 offset) {
   *static_cast<Vector<u32, 4>*>(to) = bit_cast<Vector<u32, 4>>(load_or_zero<16>(base, offset));
 }
 
+DLOPS_DEVICE void commit_staged() {}
+
+template <int>
 DLOPS_DEVICE void await_staged() {}
 
 #endif

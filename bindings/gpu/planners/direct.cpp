@@ -151,14 +151,15 @@ void require_filter(const Conv& conv, const Instance& instance) {
   if (conv.spread[0] > 2) decline("it takes a stride of 1 or 2 in depth");
 }
 
-DirectTiling tiling_of(const Conv& conv, const Instance& instance, i64 rows, i64 columns) {
+DirectTiling tiling_of(const Conv& conv, const Instance& instance, i64 rows, i64 columns,
+                       i64 frames) {
   const bool aligned = instance.knob("spread") == 2;
   DirectTiling tiling{};
   tiling.tile_rows = rows;
   tiling.tile_columns = columns;
   tiling.first_row = aligned ? -(conv.before[1] & 1) : 0;
   tiling.first_column = aligned ? -(conv.before[2] & 1) : 0;
-  tiling.frames = Divisor::of(conv.out.shape[kD]);
+  tiling.frames = Divisor::of(ceil_div(conv.out.shape[kD], frames));
   tiling.rows = Divisor::of(ceil_div(conv.out.shape[kH] - tiling.first_row, rows));
   tiling.columns = Divisor::of(ceil_div(conv.out.shape[kW] - tiling.first_column, columns));
   const i64 count =

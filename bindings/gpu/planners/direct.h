@@ -42,7 +42,8 @@ struct Vectors {
 };
 
 // Tiles of `rows` x `columns` outputs.
-DirectTiling tiling_of(const Conv& conv, const Instance& instance, i64 rows, i64 columns);
+DirectTiling tiling_of(const Conv& conv, const Instance& instance, i64 rows, i64 columns,
+                       i64 frames = 1);
 
 // How many blocks of an entry the device holds at once.
 i64 resident_blocks(const Builder& builder);

@@ -4,18 +4,13 @@
 namespace dlops::direct {
 namespace {
 
-// The threads along the channels: few idle ones, and long runs of whole memory sectors.
-i64 lanes_for(i64 vectors, i64 vector_bytes, const Instance& instance) {
-  constexpr i64 kSector = 32;
-  const i64 threads = instance.knob("threads");
-  i64 best = 1;
-  double best_score = 0;
-  for (i64 lanes = 1; lanes <= std::min<i64>(vectors, instance.knob("lanes")); ++lanes) {
-    const i64 run = lanes * vector_bytes;
-    const double busy = 1. * vectors * (threads / lanes) / (ceil_div(vectors, lanes) * threads);
-    const i64 waste = lanes == vectors ? 0 : run % kSector != 0 ? 2 * kSector : run % 64 ? 8 : 4;
-    const double score = busy * run / (run + waste);
-    if (score > best_score) std::tie(best, best_score) = std::pair(lanes, score);
+// The threads along the channels: those of a whole pixel if possible, else whole cache lines.
+i64 lanes_for(i64 vectors, i64 vector_bytes, i64 most) {
+  if (vectors <= most) return vectors;
+  const i64 line = 128 / vector_bytes, sector = 32 / vector_bytes;
+  i64 best = line;
+  for (i64 lanes = line; lanes <= most; lanes += sector) {
+    if (round_up(vectors, lanes) < round_up(vectors, best)) best = lanes;
   }
   return best;
 }
@@ -37,7 +32,7 @@ Layout layout_of(const Conv& conv, const Builder& builder, i64 setup_steps) {
   const i64 vector = instance.knob("vector"), columns = instance.knob("columns");
   const i64 side = instance.knob("side"), spread = instance.knob("spread");
   const i64 threads = instance.knob("threads"), vectors = ceil_div(conv.groups(), vector);
-  const i64 lanes = lanes_for(vectors, vector * size_of(conv.x.dtype), instance);
+  const i64 lanes = lanes_for(vectors, vector * size_of(conv.x.dtype), instance.knob("lanes"));
   const i64 slabs = ceil_div(vectors, lanes);
 
   Layout layout;
@@ -46,7 +41,8 @@ Layout layout_of(const Conv& conv, const Builder& builder, i64 setup_steps) {
   layout.slabs.outputs = lanes * vector;
   // Tiles are counted within one strip.
   layout.tiling = tiling_of(conv, instance, conv.out.shape[kH] + 1, columns);
-  layout.groups = ceil_div(i64{layout.tiling.count}, threads / lanes);
+  if (layout.tiling.count * lanes > i64{1} << 30) decline("it takes up to 2^30 threads a strip");
+  layout.groups = ceil_div(layout.tiling.count * lanes, threads);
 
   const i64 rows = conv.out.shape[kH] - layout.tiling.first_row;
   const i64 extra_steps = ceil_div(side, conv.stride[1] * spread) - 1;

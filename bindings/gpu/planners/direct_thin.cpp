@@ -50,9 +50,12 @@ void plan_few_outputs(const Conv& conv, Builder& builder) {
   const i64 across = instance.knob("waves_across"), spread = instance.knob("spread");
   const i64 columns = spread * (16 * across - ceil_div(instance.knob("side") - 1, spread));
   DirectArgs args{};
-  args.tiling = tiling_of(conv, instance, kWaves / across * instance.knob("rows"), columns);
+  args.tiling = tiling_of(conv, instance, kWaves / across * instance.knob("rows"), columns,
+                          instance.knob("frames"));
+  args.slabs.group_outputs = Divisor::of(conv.group_outputs());
   args.packed_operands = ceil_div(conv.group_inputs(), 16) * operands_of(conv);
-  const double rows = 1. * args.tiling.count * args.tiling.tile_rows * across / spread;
+  const double rows =
+      1. * args.tiling.count * args.tiling.tile_rows * instance.knob("frames") * across / spread;
   launch(builder, conv, {kVector, 1}, args,
          {{args.tiling.count},
           matrix_seconds(builder.device(), rows * args.packed_operands),

@@ -22,26 +22,26 @@ struct DepthwiseThread {
   using T = typename Config::T;
   using Channels = Vector<T, kVector>;
 
-  u32 lane, way, group;  // `group` counts the blocks of one strip and slab
+  u32 lane, group;  // `group` counts the blocks of one strip and slab
   i32 first_channel, channel;
   Corner corner;
   bool active;
 
+  // A slab's threads are numbered across its blocks, channels first.
   DLOPS_DEVICE DepthwiseThread(const DirectTiling& tiling, const DirectSlabs& slabs, i32 channels) {
-    way = thread_index();
-    lane = slabs.lanes.peel(way);
     group = block_x();
     first_channel = slabs.count.peel(group) * slabs.outputs;
+    u32 tile = group * Config::threads + thread_index();
+    lane = slabs.lanes.peel(tile);
     channel = first_channel + lane * kVector;
-    const u32 ways = slabs.lanes.divide(Config::threads), tile = group * ways + way;
     corner = tiling.output_corner(tile);
     corner.row = tiling.first_row + block_y() * tiling.tile_rows;
-    active = way < ways && tile < tiling.count && channel < channels;
+    active = tile < tiling.count && channel < channels;
   }
 };
 
 // `kCount` neighbouring pixels of one row, which moves down an image.
-template <class T, int kVector, int kCount>
+template <class T, int kVector, int kCount, int kOwn = kCount>
 struct RowCursor {
   i64 offset;
   u32 inside;  // a bit for each pixel that the image's width has
@@ -66,6 +66,13 @@ struct RowCursor {
     }
   }
 
+  // Neighbouring lanes share a sector, so between them they ask for every pixel of a later row.
+  DLOPS_DEVICE void prefetch(const DirectImage& image, bool has_row, int rows_ahead) const {
+    const u32 at = kCount / 2 - kOwn / 2 + thread_index() % kOwn;
+    prefetch_if(has_row ? inside & 1u << at : 0,
+                image.data + offset + (at * image.column_stride + rows_ahead * image.row_stride));
+  }
+
   DLOPS_DEVICE void move(const DirectImage& image, int rows) {
     offset += u32(rows * image.row_stride);
     keep(offset);
@@ -73,8 +80,8 @@ struct RowCursor {
 };
 
 // Loads each row one step ahead of its use.
-template <class T, int kVector, int kCount>
-struct RowReader : RowCursor<T, kVector, kCount> {
+template <class T, int kVector, int kCount, int kOwn = kCount>
+struct RowReader : RowCursor<T, kVector, kCount, kOwn> {
   Vector<T, kVector> loaded[kCount];
 
   DLOPS_DEVICE void fetch(const DirectImage& image, bool has_row, int step) {
@@ -99,12 +106,16 @@ struct DepthwiseInput {
   static constexpr int kStride = Config::stride, kSpread = Config::spread, kSide = Config::side;
   static constexpr int kReaders = Config::depth * kStride, kVector = Config::vector;
 
-  RowReader<typename Config::T, kVector, Thread::kInputs> readers[kReaders];
+  RowReader<typename Config::T, kVector, Thread::kInputs, Config::columns * kStride / kSpread>
+      readers[kReaders];
   i32 first_step, end_step;  // steps outside these would bring only padding
   i32 row, end_row;          // the first that is being loaded, and the end of those needed
 
   DLOPS_DEVICE void fetch(const DirectImage& x, int reader) {
-    readers[reader].fetch(x, u32(row + reader % kStride) < u32(end_row), kStride);
+    const i32 at = row + reader % kStride, ahead = Config::ahead * kStride;
+    if (ahead > 0 && reader / kStride == Config::depth / 2)
+      readers[reader].prefetch(x, u32(at + ahead) < u32(end_row), ahead);
+    readers[reader].fetch(x, u32(at) < u32(end_row), kStride);
   }
 
   // `may_skip` says how many steps of padding at the top the caller can do without.
@@ -167,7 +178,8 @@ struct Depthwise {
   static_assert(kColumns % kSpread == 0 && kRing >= kSpread);
 
   struct Shared {
-    float filters[Config::lanes][kVector * kTaps | 1];  // odd, so that lanes meet different banks
+    // The padding spreads the taps of a channel over the banks.
+    alignas(16) T filters[kTaps][(Config::lanes + 1) * kVector];
   };
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
@@ -213,28 +225,36 @@ struct Depthwise {
   // Through LDS, as the taps of one channel are neighbours in memory and lanes want channels.
   DLOPS_DEVICE static void load_filter(const Args& args, const Thread& thread, Shared& shared,
                                        float (&filter)[kTaps][kVector]) {
-    constexpr int kInFlight = 4;
-    const u32 count = min_of(args.slabs.outputs, args.out.channels - thread.first_channel) * kTaps;
+    constexpr u32 kAtOnce = Config::threads / kTaps, kInFlight = 8;
+    const u32 channels = min_of(args.slabs.outputs, args.out.channels - thread.first_channel);
+    const u32 tap = thread_index() % kTaps;
+    const char* first = args.weight.at(thread.first_channel, 0, 0, tap / (kSide * kSide),
+                                       tap / kSide % kSide, tap % kSide);
     DLOPS_NO_UNROLL
-    for (u32 first = thread_index(); first < count; first += kInFlight * Config::threads) {
+    for (u32 from = thread_index() / kTaps; from < channels && thread_index() < kAtOnce * kTaps;
+         from += kInFlight * kAtOnce) {
+      const auto channel = [&](u32 round) { return min_of(from + round * kAtOnce, channels - 1); };
       T values[kInFlight];
       DLOPS_UNROLL
-      for (int round = 0; round < kInFlight; ++round) {
-        const u32 at = min_of(first + round * Config::threads, count - 1), tap = at % kTaps;
-        values[round] = *reinterpret_cast<const T*>(
-            args.weight.at(thread.first_channel + at / kTaps, 0, 0, tap / (kSide * kSide),
-                           tap / kSide % kSide, tap % kSide));
+      for (u32 round = 0; round < kInFlight; ++round) {
+        values[round] =
+            *reinterpret_cast<const T*>(first + channel(round) * args.weight.group_stride);
       }
       DLOPS_UNROLL
-      for (int round = 0; round < kInFlight; ++round) {
-        const u32 at = first + round * Config::threads, lane_size = kVector * kTaps;
-        if (at < count) shared.filters[at / lane_size][at % lane_size] = to_float(values[round]);
+      for (u32 round = 0; round < kInFlight; ++round) {
+        if (from + round * kAtOnce < channels)
+          shared.filters[tap][from + round * kAtOnce] = values[round];
       }
     }
     block_barrier();
     DLOPS_UNROLL
-    for (int at = 0; at < kVector * kTaps; ++at) {
-      filter[at % kTaps][at / kTaps] = shared.filters[thread.lane][at];
+    for (int at = 0; at < kTaps; ++at) {
+      const auto weights = load_vector<kVector>(&shared.filters[at][thread.lane * kVector]);
+      DLOPS_UNROLL
+      for (int channel = 0; channel < kVector; ++channel) {
+        filter[at][channel] = weights[channel];
+        keep(filter[at][channel]);
+      }
     }
   }
 
@@ -292,6 +312,8 @@ struct DepthwiseGradient {
         }
       }
       dy.take(recent[0]);
+      if constexpr (Config::ahead > 0)
+        dy.prefetch(args.dy, step + 1 + Config::ahead < rows, Config::ahead);
       dy.fetch(args.dy, step + 1 < rows, 1);
       input.step(args.x, [&](int tap, int age, int column, int channel, float value) {
         float& sum = sums[tap][channel];
@@ -314,15 +336,18 @@ struct DepthwiseGradient {
  private:
   DLOPS_DEVICE static void add_ways(const Args& args, const Thread& thread, const Shared& shared,
                                     int first_tap) {
-    const u32 lanes = args.slabs.lanes.value;
+    u32 start = thread.group * Config::threads;
+    const u32 lanes = args.slabs.lanes.value, first_lane = args.slabs.lanes.peel(start);
     const u32 channels = min_of(args.slabs.outputs, args.dy.channels - thread.first_channel);
     const u32 split = thread.group * args.splits + block_y();
     float* to = args.partials + split * args.split_stride + i64{thread.first_channel} * kTaps;
     DLOPS_NO_UNROLL
     for (u32 at = thread_index(); at < channels * kTapsAtOnce; at += Config::threads) {
+      const u32 first = at / kAtOnce + lanes - first_lane;  // the first thread with this channel
       float sum = 0;
       DLOPS_NO_UNROLL
-      for (u32 from = at / kAtOnce; from < Config::threads; from += lanes) {
+      for (u32 from = first < lanes ? first : first - lanes; from < Config::threads;
+           from += lanes) {
         sum += shared.sums[from][at % kAtOnce];
       }
       to[at / kTapsAtOnce * kTaps + first_tap + at % kTapsAtOnce] = sum;

@@ -25,31 +25,45 @@ struct ThinTile {
 
   alignas(16) Pixel cells[1 + kHalves][kRows * kCells][2];
 
-  DLOPS_DEVICE void load(const DirectImage& image, Corner corner) {
-    constexpr int kPixels = kRows * kColumns, kRounds = ceil_div(kPixels, kDirectThreads);
-    const char* base = image.at(corner, 0);
+  // A thread loads one column of every `kRowsAtOnce`-th row.
+  static constexpr int kRowsAtOnce = kDirectThreads / kColumns,
+                       kRounds = ceil_div(kRows, kRowsAtOnce);
+  struct Loaded {
     u32 values[kRounds][4];
-    DLOPS_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const u32 at = round * kDirectThreads + thread_index();
-      const u32 row = at / kColumns, column = at % kColumns;
-      const bool inside = at < kPixels && image.has_row(corner.row + row) &&
-                          image.has_column(corner.column + column);
-      const u32 offset = row * image.row_stride + column * image.column_stride;
+
+    // A missing frame gives zeros.
+    DLOPS_DEVICE void fetch(const DirectImage& image, Corner corner) {
+      const u32 top = thread_index() / kColumns, column = thread_index() % kColumns;
+      const bool wanted =
+          corner.frame >= 0 && top < kRowsAtOnce && image.has_column(corner.column + column);
+      const char* base = image.at(corner, 0);
+      const u32 offset = top * image.row_stride + column * image.column_stride;
+      const u32 channels = wanted ? (1u << image.channels) - 1 : 0;
       DLOPS_UNROLL
-      for (int channel = 0; channel < 4; ++channel) {
-        const u32 from = offset + channel * u32(image.channel_stride);
-        values[round][channel] =
-            load_or_zero<2>(base, inside && channel < image.channels ? from : kNowhere).word[0];
+      for (int round = 0; round < kRounds; ++round) {
+        const u32 row = top + round * kRowsAtOnce;
+        const u32 present =
+            (round + 1 < kRounds || row < kRows) && image.has_row(corner.row + row) ? channels : 0;
+        DLOPS_UNROLL
+        for (int channel = 0; channel < 4; ++channel) {
+          values[round][channel] =
+              load_bits_if(present & 1u << channel, base, offset,
+                           round * kRowsAtOnce * image.row_stride + channel * image.channel_stride);
+        }
       }
     }
+  };
+
+  DLOPS_DEVICE void place(const Loaded& loaded) {
+    const u32 top = thread_index() / kColumns, column = thread_index() % kColumns;
+    const u32 first = top * kCells + column / kCellStep, half = column % kCellStep;
+    if (top >= kRowsAtOnce) return;
     DLOPS_UNROLL
     for (int round = 0; round < kRounds; ++round) {
-      const u32 at = round * kDirectThreads + thread_index(), column = at % kColumns;
-      if (at >= kPixels) break;
-      const u32 cell = at / kColumns * kCells + column / kCellStep, half = column % kCellStep;
-      const u32(&channels)[4] = values[round];
-      const Pixel pixel{{channels[0] | channels[1] << 16, channels[2] | channels[3] << 16}};
+      if (round + 1 == kRounds && top + round * kRowsAtOnce >= kRows) break;
+      const u32 cell = first + round * kRowsAtOnce * kCells;
+      const u32(&channels)[4] = loaded.values[round];
+      const Pixel pixel{{channels[0] + channels[1] * 0x10000, channels[2] + channels[3] * 0x10000}};
       cells[0][cell][half] = pixel;
       if (kCellStep == 1 && column > 0) cells[0][cell - 1][1] = pixel;
       if constexpr (kHalves) {
@@ -85,6 +99,8 @@ struct FewInputs {
     Tile frames[kDepth];
   };
 
+  static constexpr bool kWaitsForStream = true;
+
   // Operands are [filter / 32][depth][step][height][kWide].
   DLOPS_DEVICE static const char* weight_at(const Args& args, u32 operand, u32 part, u32 slot,
                                             u32 term) {
@@ -100,11 +116,14 @@ struct FewInputs {
     const i32 first = args.slabs.count.peel(block) * args.slabs.outputs;
     const i32 end = min_of(first + args.slabs.outputs, args.out.channels);
     Corner corner = args.tiling.output_corner(block);
+    typename Tile::Loaded loaded[kDepth];
     DLOPS_UNROLL
     for (int depth = 0; depth < kDepth; ++depth) {
-      const Corner source = args.tiling.input_corner(corner, kStride, depth, args.x);
-      if (source.frame >= 0) shared.frames[depth].load(args.x, source);
+      loaded[depth].fetch(args.x, args.tiling.input_corner(corner, kStride, depth, args.x));
     }
+    DLOPS_UNROLL
+    for (int depth = 0; depth < kDepth; ++depth) shared.frames[depth].place(loaded[depth]);
+    wait_for_stream();
     block_barrier();
 
     corner.row += wave_index() * kRows;
@@ -117,7 +136,8 @@ struct FewInputs {
         if (args.tiling.input_corner(corner, kStride, depth, args.x).frame < 0) continue;
         multiply(args, shared.frames[depth], u32(filter) / 32 * kDepth + depth, outputs);
       }
-      outputs.store(args, corner, filter, end);
+      outputs.finish(args, corner, filter, end);
+      outputs.store(args.out, corner, filter, end);
     }
   }
 
@@ -158,9 +178,12 @@ struct FewInputsGradient {
   using Tile = ThinTile<Config, kRows, false>;
   using PlaneSums = Products[kSide][Tile::kSteps];
 
-  struct Shared {
+  struct Tiles {
     Tile x[kDepth];
     WideTile<kRows, 16, 64> dy;
+  };
+  struct Shared {
+    Tiles stages[Config::stages];
   };
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
@@ -169,32 +192,37 @@ struct FewInputsGradient {
     const i32 first = slab_filter + 16 * wave_index();
 
     PlaneSums sums[kDepth] = {};
-    DLOPS_NO_UNROLL
-    for (u32 tile = block_y(); tile < args.tiling.count; tile += args.splits) {
-      const Corner corner = args.tiling.output_corner(tile);
-      const auto source = [&](int depth) {
-        return args.tiling.input_corner(corner, kStride, depth, args.x);
-      };
-      block_barrier();
-      shared.dy.stage(args.dy, corner, slab_filter, args.slabs.outputs);
+    typename Tile::Loaded loaded[kDepth];
+    const auto corner = [&](i32 item) {
+      return args.tiling.output_corner(block_y() + item * args.splits);
+    };
+    const auto source = [&](i32 item, int depth) {
+      return args.tiling.input_corner(corner(item), kStride, depth, args.x);
+    };
+    const auto fetch = [&](i32 item, u32 slot) {
+      shared.stages[slot].dy.stage(args.dy, corner(item), slab_filter, args.slabs.outputs);
       DLOPS_UNROLL
-      for (int depth = 0; depth < kDepth; ++depth) {
-        if (source(depth).frame >= 0) shared.x[depth].load(args.x, source(depth));
-      }
-      await_tiles();
-      if (first >= end) continue;
-
+      for (int depth = 0; depth < kDepth; ++depth) loaded[depth].fetch(args.x, source(item, depth));
+    };
+    const auto place = [&](u32 slot) {
+      DLOPS_UNROLL
+      for (int depth = 0; depth < kDepth; ++depth)
+        shared.stages[slot].x[depth].place(loaded[depth]);
+    };
+    const auto use = [&](i32 item, u32 slot) {
+      if (first >= end) return;
+      const Tiles& tiles = shared.stages[slot];
       Operand dy[kRows];
       DLOPS_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        dy[row] =
-            shared.dy.template operand<Side::rows, Lines::of_terms>(row, 0, 16 * wave_index());
+        dy[row] = tiles.dy.template operand<Side::rows, Lines::of_terms>(row, 0, 16 * wave_index());
       }
       DLOPS_UNROLL
       for (int depth = 0; depth < kDepth; ++depth) {
-        if (source(depth).frame >= 0) multiply(shared.x[depth], dy, sums[depth]);
+        if (source(item, depth).frame >= 0) multiply(tiles.x[depth], dy, sums[depth]);
       }
-    }
+    };
+    pipeline<Config::stages>(tiles_of_split(args), fetch, place, use);
     store(args, first, end, sums);
   }
 
@@ -222,12 +250,13 @@ struct FewInputsGradient {
       const i32 filter = first + fragment::row(sum / fragment::kRun);
       const u32 term = 16 * step + fragment::column(sum % fragment::kRun);
       const i32 width = term / 4, channel = term % 4;
-      if (filter >= end || width >= kSide || channel >= channels) continue;
+      const bool exists = filter < end && width < kSide && channel < channels;
       float* to = args.partials + block_y() * args.split_stride +
                   i64{filter} * (kDepth * kSide * row_size) + (width * channels + channel);
       DLOPS_UNROLL
       for (int row = 0; row < kDepth * kSide; ++row) {
-        to[row * row_size] = sums[row / kSide][row % kSide][step][sum];
+        store_vector_if<1>(exists, to + u32(row * row_size),
+                           {sums[row / kSide][row % kSide][step][sum]});
       }
     }
   }

@@ -17,12 +17,16 @@ struct FewOutputs {
   static constexpr int kAcross = Config::waves_across, kDown = DirectSlabs::kWaves / kAcross;
   static constexpr int kInputColumns = 16 * kAcross;
   static constexpr int kOutputColumns = kSpread * (kInputColumns - ceil_div(kSide - 1, kSpread));
-  static constexpr int kRowsAtOnce = Config::rows_at_once;
+  static constexpr int kRowsAtOnce = Config::rows_at_once, kFrames = Config::frames;
+  static constexpr int kInputRows = inputs_under(kRows, kSide, 1, kSpread),
+                       kLines = kDown * kRowsAtOnce;
+  static constexpr bool kWaitsForStream = true;
+  using WaveSums = Products[kFrames * kRows][kWide];
   static_assert(kRows % kSpread == 0 && kRows % kRowsAtOnce == 0);
 
   union Shared {
     WideTile<inputs_under(kRows* kDown, kSide, 1, kSpread), kInputColumns, kChannels> x;
-    Filters taps[kDown * kRowsAtOnce][kInputColumns][kSide | 1];
+    Filters taps[kLines][kInputColumns][kSide | 1];
   };
 
   // Operands are [channel / 16][depth][height][kWide].
@@ -37,34 +41,38 @@ struct FewOutputs {
   }
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
-    const Corner corner = args.tiling.output_corner(block_x());
-    Products sums[kRows][kWide] = {};
+    Corner corner = args.tiling.output_corner(block_x());
+    corner.frame *= kFrames;
+    const i32 frames = min_of(kFrames, args.out.frames - corner.frame);
+    WaveSums sums = {};
+    // `depth` counts from the first tap of the first output frame.
     DLOPS_NO_UNROLL
-    for (i32 depth = 0; depth < args.tiling.depth_taps; ++depth) {
+    for (i32 depth = 0; depth < (frames - 1) * args.tiling.frame_step + args.tiling.depth_taps;
+         ++depth) {
       Corner source = args.tiling.input_corner(corner, 1, depth, args.x);
       if (source.frame < 0) continue;
       source.row /= kSpread;
       source.column /= kSpread;
       DLOPS_NO_UNROLL
       for (i32 channel = 0; channel < args.x.channels; channel += 16) {
-        const u32 in_tile = u32(channel) % kChannels;
-        if (in_tile == 0) {
+        if (u32(channel) % kChannels == 0) {
           block_barrier();
           shared.x.stage(args.x, source, channel, kChannels);
+          wait_for_stream();
         }
-        Operand weights[kSide * kWide];
-        load_packed(args, u32(channel) / 16 * args.tiling.depth_taps + depth, weights);
-        if (in_tile == 0) await_tiles();
-        multiply(shared, in_tile, weights, sums);
+        multiply(args, shared, depth, channel, sums);
       }
     }
+    wait_for_stream();
 
     DLOPS_NO_UNROLL
-    for (int first = 0; first < kRows; first += kRowsAtOnce) {
+    for (u32 first = 0; first < u32(frames * kRows); first += kRowsAtOnce) {
       block_barrier();
       take_rows(sums, shared);
       block_barrier();
-      store_rows(args, shared, corner, first);
+      store_rows(args, shared,
+                 {corner.sample, i32(corner.frame + first / kRows), i32(corner.row + first % kRows),
+                  corner.column});
     }
   }
 
@@ -72,26 +80,41 @@ struct FewOutputs {
   DLOPS_DEVICE static u32 wave_row() { return wave_index() / kAcross; }
   DLOPS_DEVICE static u32 wave_column() { return wave_index() % kAcross * 16; }
 
-  DLOPS_DEVICE static void multiply(const Shared& shared, u32 channel,
-                                    const Operand (&weights)[kSide * kWide],
-                                    Products (&sums)[kRows][kWide]) {
-    each_row_and_tap<kRows, kSide, 1, kSpread>(
-        [&](int row) {
-          return shared.x.template operand<Side::rows, Lines::of_indices>(
-              wave_row() * (kRows / kSpread) + row, wave_column(), channel);
-        },
-        [&](const Operand& input, int row, int height) {
-          DLOPS_UNROLL
-          for (int which = 0; which < kWide; ++which) {
-            fragment::multiply<T>(input, weights[height * kWide + which], sums[row][which]);
-          }
-        });
+  // 16 channels of one input frame, into every output frame that it reaches.
+  DLOPS_DEVICE static void multiply(const Args& args, const Shared& shared, i32 depth, u32 channel,
+                                    WaveSums& sums) {
+    const u32 taps = args.tiling.depth_taps, in_tile = channel % kChannels;
+    const auto tap_of = [&](int frame) -> u32 { return depth - frame * args.tiling.frame_step; };
+    Operand weights[kFrames][kSide * kWide], inputs[kInputRows];
+    DLOPS_UNROLL
+    for (int frame = 0; frame < kFrames; ++frame) {
+      load_packed(args, channel / 16 * taps + min_of(tap_of(frame), taps - 1), weights[frame]);
+    }
+    if (in_tile == 0) await_tiles();
+    DLOPS_UNROLL
+    for (int row = 0; row < kInputRows; ++row) {
+      inputs[row] = shared.x.template operand<Side::rows, Lines::of_indices>(
+          wave_row() * (kRows / kSpread) + row, wave_column(), in_tile);
+    }
+    DLOPS_UNROLL
+    for (int frame = 0; frame < kFrames; ++frame) {
+      if (kFrames > 1 && tap_of(frame) >= taps) continue;
+      each_row_and_tap<kRows, kSide, 1, kSpread>(
+          [&](int row) { return inputs[row]; },
+          [&](const Operand& input, int row, int height) {
+            DLOPS_UNROLL
+            for (int which = 0; which < kWide; ++which) {
+              fragment::multiply<T>(input, weights[frame][height * kWide + which],
+                                    sums[frame * kRows + row][which]);
+            }
+          });
+    }
   }
 
   // Writes the first rows to LDS, and moves the others up.
-  DLOPS_DEVICE static void take_rows(Products (&sums)[kRows][kWide], Shared& shared) {
+  DLOPS_DEVICE static void take_rows(WaveSums& sums, Shared& shared) {
     DLOPS_UNROLL
-    for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < kFrames * kRows; ++row) {
       DLOPS_UNROLL
       for (int at = 0; at < kWide * fragment::kSums; at += 4) {
         const int which = at / fragment::kSums, sum = at % fragment::kSums;
@@ -114,49 +137,48 @@ struct FewOutputs {
     }
   }
 
-  DLOPS_DEVICE static void store_rows(const Args& args, const Shared& shared, Corner corner,
-                                      int first_row) {
+  // A thread takes one filter of one column, so that a channels-last row is written in order.
+  DLOPS_DEVICE static void store_rows(const Args& args, const Shared& shared, Corner corner) {
+    const auto row_of = [](int line) { return line / kRowsAtOnce * kRows + line % kRowsAtOnce; };
     DLOPS_NO_UNROLL
-    for (u32 at = thread_index(); at < kDown * kRowsAtOnce * kOutputColumns; at += kDirectThreads) {
-      const u32 line = at / kOutputColumns, column = at % kOutputColumns;
-      Corner pixel = corner;
-      pixel.row += line / kRowsAtOnce * kRows + first_row + line % kRowsAtOnce;
-      pixel.column += column;
-      if (!args.out.has_row(pixel.row) || !args.out.has_column(pixel.column)) continue;
+    for (u32 at = thread_index(); at < u32(kOutputColumns * args.out.channels);
+         at += kDirectThreads) {
+      u32 column = at;
+      const u32 filter = args.slabs.group_outputs.peel(column);
+      const Corner top{corner.sample, corner.frame, corner.row, i32(corner.column + column)};
+      if (!args.out.has_column(top.column)) continue;
 
-      float values[4] = {};
+      float values[kLines];
+      const float bias = channel_value(args.bias, filter, 0);
+      DLOPS_UNROLL
+      for (int line = 0; line < kLines; ++line) values[line] = bias;
       DLOPS_UNROLL
       for (int step = 0; step < ceil_div(kSide, kSpread); ++step) {
         const u32 input = ceil_div(column, kSpread) + step, width = input * kSpread - column;
-        const Filters tap = width < kSide ? shared.taps[line][input][width] : Filters{};
+        if (width >= kSide) break;
         DLOPS_UNROLL
-        for (int filter = 0; filter < 4; ++filter) values[filter] += tap[filter];
+        for (int line = 0; line < kLines; ++line)
+          values[line] += shared.taps[line][input][width][filter];
       }
-      store_pixel(args, pixel, values);
-    }
-  }
-
-  DLOPS_DEVICE static void store_pixel(const Args& args, Corner pixel, float (&values)[4]) {
-    const auto each_filter = [&](const auto& visit) {
-      DLOPS_UNROLL
-      for (int filter = 0; filter < 4; ++filter) {
-        if (filter < args.out.channels) visit(filter);
+      const auto each_line = [&](const DirectImage& image, const auto& visit) {
+        char* first = image.at(top, filter);
+        DLOPS_UNROLL
+        for (int line = 0; line < kLines; ++line) {
+          visit(values[line], reinterpret_cast<T*>(first + u32(row_of(line) * image.row_stride)),
+                image.has_row(top.row + row_of(line)));
+        }
+      };
+      // Backward-data, the only direction that spreads its input, has neither of these.
+      if (kSpread == 1 && args.residual.data != nullptr) {
+        each_line(args.residual, [](float& value, const T* from, bool exists) {
+          if (exists) value += to_float(*from);
+        });
       }
-    };
-    if (args.bias.data != nullptr) {
-      each_filter([&](int filter) { values[filter] += channel_value(args.bias, filter, 0); });
-    }
-    if (args.residual.data != nullptr) {
-      each_filter([&](int filter) {
-        values[filter] += to_float(*reinterpret_cast<const T*>(args.residual.at(pixel, filter)));
+      if constexpr (kSpread == 1) activate_all(args.activation, values);
+      each_line(args.out, [](float value, T* to, bool exists) {
+        store_vector_if<1>(exists, to, {from_float<T>(value)});
       });
     }
-    activate_all(args.activation, values);
-    char* to = args.out.at(pixel, 0);
-    each_filter([&](int filter) {
-      *reinterpret_cast<T*>(to + i64{filter} * args.out.channel_stride) =
-          from_float<T>(values[filter]);
-    });
   }
 };
 

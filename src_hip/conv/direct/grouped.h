@@ -43,10 +43,16 @@ struct GroupedWave {
 template <class Config>
 struct Grouped {
   using Args = DirectArgs;
-  using Shared = GroupedInput<Config>;
+  using Tile = GroupedInput<Config>;
   using T = typename Config::T;
   using Outputs = WideOutputs<T, Config::rows, 1>;
   static constexpr int kSide = Config::side, kStride = Config::stride;
+
+  static constexpr bool kWaitsForStream = true;
+
+  struct Shared {
+    Tile tiles[Config::stages];
+  };
 
   // Operands are [slab][wave][depth][step][height][width].
   DLOPS_DEVICE static const char* weight_at(const Args& args, u32 operand, u32 part, u32 slot,
@@ -63,33 +69,73 @@ struct Grouped {
     return args.weight.at(group, filter, channel, depth, tap / kSide, tap % kSide);
   }
 
-  DLOPS_DEVICE static void run(const Args& args, Shared& tile) {
-    u32 block = block_x();
-    const u32 slab = args.slabs.count.peel(block);
+  DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
+    u32 first_tile = block_x();
+    const u32 slab = args.slabs.count.peel(first_tile);
     const GroupedWave wave(args.slabs, slab, wave_index(), args.out.channels);
-    const Corner corner = args.tiling.output_corner(block);
-    const u32 first_plane = (slab * DirectSlabs::kWaves + wave_index()) * args.tiling.depth_taps;
+    const i32 depths = args.tiling.depth_taps, steps = args.slabs.steps;
+    const u32 first_plane = (slab * DirectSlabs::kWaves + wave_index()) * depths;
 
+    // The items are the depth taps of one tile after another.
+    struct Place {
+      u32 tile;
+      i32 depth;
+    } fetched{first_tile, 0}, used = fetched;
+    const auto advance = [&](Place& place) {
+      if (++place.depth == depths) place = {place.tile + args.splits, 0};
+    };
     Outputs outputs;
-    DLOPS_NO_UNROLL
-    for (i32 depth = 0; depth < args.tiling.depth_taps; ++depth) {
-      const Corner source = args.tiling.input_corner(corner, kStride, depth, args.x);
-      if (source.frame < 0) continue;
-      if (depth > 0) block_barrier();
-      tile.stage(args.x, source, wave.slab_input, args.slabs.inputs, args.tiling.spread);
-      DLOPS_NO_UNROLL
-      for (i32 step = 0; step < args.slabs.steps; ++step) {
-        Operand weights[kSide * kSide];
-        load_packed(args, (first_plane + depth) * args.slabs.steps + step, weights);
-        if (step == 0) await_tiles();
-        if (!wave.idle()) multiply(tile, wave.input + 16 * step, weights, outputs);
+    Operand weights[kSide * kSide];
+    const auto fetch = [&](i32 item, u32 slot) {
+      const Corner source = args.tiling.input_corner(args.tiling.output_corner(fetched.tile),
+                                                     kStride, fetched.depth, args.x);
+      if (source.frame >= 0) {
+        shared.tiles[slot].stage(args.x, source, wave.slab_input, args.slabs.inputs,
+                                 args.tiling.spread);
       }
-    }
-    if (!wave.idle()) outputs.store(args, corner, wave.output, wave.end_output);
+      advance(fetched);
+      if (item == 0) {
+        wait_for_stream();
+        load_packed(args, first_plane * steps, weights);
+      }
+    };
+    const auto use = [&](i32, u32 slot) {
+      const Corner corner = args.tiling.output_corner(used.tile);
+      const bool has_frame =
+          args.tiling.input_corner(corner, kStride, used.depth, args.x).frame >= 0;
+      DLOPS_NO_UNROLL
+      for (i32 step = 0; step < steps && !wave.idle(); ++step) {
+        if (has_frame) multiply(shared.tiles[slot], wave.input + 16 * step, weights, outputs);
+        const i32 next = used.depth * steps + step + 1;
+        if (depths * steps > 1)
+          load_packed(args, first_plane * steps + (next == depths * steps ? 0 : next), weights);
+      }
+      advance(used);
+      if (used.depth != 0) return;
+      store(args, shared.tiles[slot], wave, corner, outputs);
+      outputs = {};
+    };
+    const i32 tiles =
+        Config::stages == 1 ? 1 : ceil_div(args.tiling.count - first_tile, args.splits);
+    pipeline<Config::stages>(tiles * depths, fetch, [](u32) {}, use);
   }
 
  private:
-  DLOPS_DEVICE static void multiply(const Shared& tile, u32 channel,
+  DLOPS_DEVICE static void store(const Args& args, Tile& spent, const GroupedWave& wave,
+                                 Corner corner, Outputs& outputs) {
+    if (!wave.idle()) outputs.finish(args, corner, wave.output, wave.end_output);
+    if constexpr (Config::through_lds) {
+      auto& results = reinterpret_cast<WideTile<Config::rows, 16, 64>&>(spent);
+      block_barrier();
+      outputs.store(results, 16 * wave_index());
+      block_barrier();
+      results.copy_to(args.out, corner, wave.slab_output, wave.end_output);
+    } else {
+      outputs.store(args.out, corner, wave.output, wave.end_output);
+    }
+  }
+
+  DLOPS_DEVICE static void multiply(const Tile& tile, u32 channel,
                                     const Operand (&weights)[kSide * kSide], Outputs& outputs) {
     DLOPS_UNROLL
     for (int width = 0; width < kSide; ++width) {
@@ -116,9 +162,12 @@ struct GroupedGradient {
   using T = typename Config::T;
   static constexpr int kSide = Config::side, kStride = Config::stride, kRows = Config::rows;
 
-  struct Shared {
+  struct Tiles {
     GroupedInput<Config> x;
     WideTile<kRows, 16, 64> dy;
+  };
+  struct Shared {
+    Tiles stages[Config::stages];
   };
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
@@ -128,47 +177,60 @@ struct GroupedGradient {
     const u32 step = block % args.slabs.steps, depth = block / args.slabs.steps;
 
     Products sums[kSide * kSide] = {};
-    DLOPS_NO_UNROLL
-    for (u32 tile = block_y(); tile < args.tiling.count; tile += args.splits) {
-      const Corner corner = args.tiling.output_corner(tile);
-      const Corner source = args.tiling.input_corner(corner, kStride, depth, args.x);
-      if (source.frame < 0) continue;
-      block_barrier();
-      shared.x.stage(args.x, source, wave.slab_input, args.slabs.inputs);
-      shared.dy.stage(args.dy, corner, wave.slab_output, args.slabs.outputs);
-      await_tiles();
-      if (!wave.idle()) multiply(shared, wave.input + 16 * step, sums);
-    }
+    const auto corner = [&](i32 item) {
+      return args.tiling.output_corner(block_y() + item * args.splits);
+    };
+    const auto source = [&](i32 item) {
+      return args.tiling.input_corner(corner(item), kStride, depth, args.x);
+    };
+    pipeline<Config::stages>(
+        tiles_of_split(args),
+        [&](i32 item, u32 slot) {
+          if (source(item).frame < 0) return;
+          shared.stages[slot].x.stage(args.x, source(item), wave.slab_input, args.slabs.inputs);
+          shared.stages[slot].dy.stage(args.dy, corner(item), wave.slab_output, args.slabs.outputs);
+        },
+        [](u32) {},
+        [&](i32 item, u32 slot) {
+          if (wave.idle() || source(item).frame < 0) return;
+          multiply(shared.stages[slot], wave.input + 16 * step, sums);
+        });
 
     const i32 width = args.slabs.group_inputs.value;
     DLOPS_UNROLL
-    for (int sum = 0; sum < fragment::kSums; ++sum) {
-      const i32 filter = wave.output + fragment::row(sum / fragment::kRun);
-      const i32 term = 16 * step + fragment::column(sum % fragment::kRun);
-      const i32 channel = wave.channel_in_group(args.slabs, filter, term);
-      if (channel < 0) continue;
+    for (int which = 0; which < fragment::kRowsPerLane; ++which) {
+      const i32 filter = wave.output + fragment::row(which);
       const i64 plane = i64{filter} * args.tiling.depth_taps + depth;
-      float* to = args.partials + block_y() * args.split_stride + plane * (kSide * kSide * width);
+      float* first =
+          args.partials + block_y() * args.split_stride + plane * (kSide * kSide * width);
       DLOPS_UNROLL
-      for (int tap = 0; tap < kSide * kSide; ++tap) to[tap * width + channel] = sums[tap][sum];
+      for (int slot = 0; slot < fragment::kRun; ++slot) {
+        const i32 channel =
+            wave.channel_in_group(args.slabs, filter, 16 * step + fragment::column(slot));
+        DLOPS_UNROLL
+        for (int tap = 0; tap < kSide * kSide; ++tap) {
+          store_vector_if<1>(channel >= 0, first + channel + u32(tap * width),
+                             {sums[tap][which * fragment::kRun + slot]});
+        }
+      }
     }
   }
 
  private:
-  DLOPS_DEVICE static void multiply(const Shared& shared, u32 channel,
+  DLOPS_DEVICE static void multiply(const Tiles& tiles, u32 channel,
                                     Products (&sums)[kSide * kSide]) {
     Operand dy[kRows];
     DLOPS_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      dy[row] = shared.dy.template operand<Side::rows, Lines::of_terms>(row, 0, 16 * wave_index());
+      dy[row] = tiles.dy.template operand<Side::rows, Lines::of_terms>(row, 0, 16 * wave_index());
     }
     DLOPS_UNROLL
     for (int width = 0; width < kSide; ++width) {
       each_row_and_tap<kRows, kSide, kStride>(
           [&](int row) {
             scheduling_fence();
-            return shared.x.template operand<Side::columns, Lines::of_terms>(row, width, channel,
-                                                                             kStride);
+            return tiles.x.template operand<Side::columns, Lines::of_terms>(row, width, channel,
+                                                                            kStride);
           },
           [&](const Operand& x, int row, int height) {
             fragment::multiply<T>(dy[row], x, sums[height * kSide + width]);

@@ -64,6 +64,27 @@ struct WideTile {
     }
   }
 
+  DLOPS_DEVICE char* at(u32 row, u32 column, u32 channel) {
+    return bytes + (row * kColumns + column) * kPitch + 2 * channel;
+  }
+
+  // Writes the tile to an image, a whole pixel's channels at a time.
+  DLOPS_DEVICE void copy_to(const DirectImage& image, Corner corner, i32 first_channel, i32 end) {
+    constexpr int kRowsAtOnce = kDirectThreads / (kChunks * kColumns);
+    const u32 channel = thread_index() % kChunks * 8, column = thread_index() / kChunks % kColumns;
+    const bool wanted =
+        i32(first_channel + channel) < end && image.has_column(corner.column + column);
+    char* first = image.at(corner, first_channel + channel) + column * image.column_stride;
+    DLOPS_UNROLL
+    for (int top = 0; top < kRows; top += kRowsAtOnce) {
+      const u32 row = top + (kRowsAtOnce > 1 ? thread_index() / (kChunks * kColumns) : 0);
+      if (row >= kRows) break;
+      store_vector_if(wanted && image.has_row(corner.row + row),
+                      reinterpret_cast<u32*>(first + row * image.row_stride),
+                      load_vector<4>(reinterpret_cast<const u32*>(at(row, column, channel))));
+    }
+  }
+
   // 16 channels of 16 pixels that lie `stride` apart.
   template <Side kSide, Lines kLines>
   DLOPS_DEVICE Operand operand(u32 row, u32 column, u32 channel, int stride = 1) const {
@@ -75,8 +96,38 @@ struct WideTile {
 };
 
 DLOPS_DEVICE void await_tiles() {
-  fragment::await_staged();
+  fragment::commit_staged();
+  fragment::await_staged<0>();
   block_barrier();
+}
+
+// Takes `count` items through `kStages` slots of LDS. `fetch(item, slot)` starts an item's loads,
+// and `place(slot)` writes those that came through registers. Then comes `use(item, slot)`.
+template <int kStages, class Fetch, class Place, class Use>
+DLOPS_DEVICE void pipeline(i32 count, const Fetch& fetch, const Place& place, const Use& use) {
+  u32 slot = 0;
+  DLOPS_NO_UNROLL
+  for (i32 next = 0; next < count + kStages - 1; ++next) {
+    const u32 oldest = slot + 1 == kStages ? 0 : slot + 1;
+    if constexpr (kStages > 1) fragment::await_staged<kStages - 2>();
+    block_barrier();
+    if (kStages == 1 || next < count) fetch(next, slot);
+    if constexpr (kStages == 1) {
+      place(slot);
+      await_tiles();
+    } else {
+      fragment::commit_staged();
+    }
+    if (next >= kStages - 1) use(next - (kStages - 1), oldest);
+    if (kStages > 1 && next < count) place(slot);
+    slot = oldest;
+  }
+}
+
+// The tiles of a block that takes every `args.splits`-th.
+template <class Args>
+DLOPS_DEVICE i32 tiles_of_split(const Args& args) {
+  return ceil_div(args.tiling.count - block_y(), args.splits);
 }
 
 // Loads each input row once, by `load(row)`, and calls `use(input, output row, tap)` for every
@@ -114,6 +165,8 @@ struct PackWeights {
   }
 };
 
+// On Hopper a kernel starts while the one that packs its weights runs, and may load its images
+// then. It calls wait_for_stream() before the first of these.
 template <int kCount>
 DLOPS_DEVICE void load_packed(const DirectArgs& args, u32 batch, Operand (&operands)[kCount]) {
   const Operand* first = static_cast<const Operand*>(args.packed) + batch * u64{kCount * kWaveSize};
@@ -134,46 +187,75 @@ struct WideOutputs {
     return part * kLaneChannels + which * kRun + slot;
   }
 
-  DLOPS_DEVICE void store(const DirectArgs& args, Corner corner, i32 first_channel, i32 end) {
-    const i32 channel = first_channel + channel_of(0, fragment::part(), 0);
-    const auto each_vector = [&](const DirectImage& image, const auto& visit) {
-      char* first = image.at(corner, channel);
-      DLOPS_UNROLL
-      for (int at = 0; at < kRows * fragment::kRowsPerLane; ++at) {
-        const int row = at / fragment::kRowsPerLane, which = at % fragment::kRowsPerLane;
-        const i32 column = fragment::row(which);
-        const bool inside =
-            (corner.row + row < args.out.rows) & (corner.column + column < args.out.columns);
-        T* pixel = reinterpret_cast<T*>(first +
-                                        u32(column * image.column_stride + row * image.row_stride));
-        DLOPS_UNROLL
-        for (int from = 0; from < kLaneChannels; from += kVector) {
-          const auto sum = [&](int index) -> float& {
-            return sums[row][(from + index) / kRun][which * kRun + (from + index) % kRun];
-          };
-          visit(pixel + from, inside & (channel + from < end), sum);
-        }
-      }
-    };
-    if (args.bias.data != nullptr) add_bias(args.bias, channel, end);
+  // Adds the bias and the residual, and applies the activation.
+  DLOPS_DEVICE void finish(const DirectArgs& args, Corner corner, i32 first_channel, i32 end) {
+    if (args.bias.data != nullptr) add_bias(args.bias, first_channel + lane_channel(), end);
     if (args.residual.data != nullptr) {
-      each_vector(args.residual, [&](const T* from, bool inside, const auto& sum) {
-        const auto residual = load_vector_if<kVector>(inside, from);
-        DLOPS_UNROLL
-        for (int index = 0; index < kVector; ++index) sum(index) += residual[index];
-      });
+      each_in(args.residual, corner, first_channel, end,
+              [&](const T* from, bool inside, const auto& sum) {
+                const auto residual = load_vector_if<kVector>(inside, from);
+                DLOPS_UNROLL
+                for (int index = 0; index < kVector; ++index) sum(index) += residual[index];
+              });
     }
     if (args.activation != Activation::none) activate_sums(args.activation);
-    each_vector(args.out, [&](T* to, bool inside, const auto& sum) {
-      float values[kVector];
-      DLOPS_UNROLL
-      for (int index = 0; index < kVector; ++index) values[index] = sum(index);
-      store_vector_if(inside, to, Vector<T, kVector>::rounded(values));
+  }
+
+  DLOPS_DEVICE void store(const DirectImage& out, Corner corner, i32 first_channel, i32 end) {
+    each_in(out, corner, first_channel, end, [&](T* to, bool inside, const auto& sum) {
+      store_vector_if(inside, to, rounded(sum));
+    });
+  }
+
+  template <class Tile>
+  DLOPS_DEVICE void store(Tile& tile, u32 first_channel) {
+    each_vector([&](int row, u32 column, int channel, const auto& sum) {
+      char* to = tile.at(row, column, first_channel + lane_channel() + channel);
+      store_vector(reinterpret_cast<T*>(to), rounded(sum));
     });
   }
 
  private:
   static constexpr int kAll = kRows * kWide * fragment::kSums;
+
+  DLOPS_DEVICE static u32 lane_channel() { return channel_of(0, fragment::part(), 0); }
+
+  template <class Sum>
+  DLOPS_DEVICE static Vector<T, kVector> rounded(const Sum& sum) {
+    float values[kVector];
+    DLOPS_UNROLL
+    for (int index = 0; index < kVector; ++index) values[index] = sum(index);
+    return Vector<T, kVector>::rounded(values);
+  }
+
+  // Calls `visit(row, column, channel past the lane's first, sum)`, where `sum(index)` is an
+  // element.
+  template <class Visit>
+  DLOPS_DEVICE void each_vector(const Visit& visit) {
+    DLOPS_UNROLL
+    for (int at = 0; at < kRows * fragment::kRowsPerLane; ++at) {
+      const int row = at / fragment::kRowsPerLane, which = at % fragment::kRowsPerLane;
+      DLOPS_UNROLL
+      for (int from = 0; from < kLaneChannels; from += kVector) {
+        visit(row, fragment::row(which), from, [&](int index) -> float& {
+          return sums[row][(from + index) / kRun][which * kRun + (from + index) % kRun];
+        });
+      }
+    }
+  }
+
+  template <class Visit>
+  DLOPS_DEVICE void each_in(const DirectImage& image, Corner corner, i32 first_channel, i32 end,
+                            const Visit& visit) {
+    const i32 channel = first_channel + lane_channel();
+    char* first = image.at(corner, channel);
+    each_vector([&](int row, u32 column, int from, const auto& sum) {
+      const bool inside = corner.row + row < image.rows &&
+                          image.has_column(corner.column + column) && channel + from < end;
+      char* pixel = first + (column * image.column_stride + row * image.row_stride);
+      visit(reinterpret_cast<T*>(pixel) + from, inside, sum);
+    });
+  }
 
   DLOPS_DEVICE float& flat(int at) {
     const int products = at / fragment::kSums;
