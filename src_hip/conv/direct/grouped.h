@@ -111,13 +111,16 @@ struct Grouped {
           load_packed(args, first_plane * steps + (next == depths * steps ? 0 : next), weights);
       }
       advance(used);
-      if (used.depth != 0) return;
+      if (Config::stages == 1 || used.depth != 0) return;
       store(args, shared.tiles[slot], wave, corner, outputs);
       outputs = {};
     };
     const i32 tiles =
         Config::stages == 1 ? 1 : ceil_div(args.tiling.count - first_tile, args.splits);
     pipeline<Config::stages>(tiles * depths, fetch, [](u32) {}, use);
+    if constexpr (Config::stages == 1) {
+      store(args, shared.tiles[0], wave, args.tiling.output_corner(first_tile), outputs);
+    }
   }
 
  private:
