@@ -12,7 +12,7 @@ export DLOPS_TARGETS DLOPS_BUILD_CACHE
 C_FILES = $(shell find $(wildcard bindings examples src_cpu src_hip tests) \
                        -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: build demo test test-asan bench lint format wheel clean
+.PHONY: build demo test test-asan matrix bench lint format wheel clean
 .NOTPARALLEL:
 
 build: $(VENV)/has-build
@@ -32,6 +32,10 @@ test-asan: $(VENV)/has-test build
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8 \
 	  --capture=sys tests/test_every_instance.py $(ARGS)
+
+# ARGS may name devices, such as cuda:0. CuPy, or JAX for a GPU, is used if you install it.
+matrix: $(VENV)/has-test build
+	$(BIN)/python tests/matrix.py $(ARGS)
 
 bench: $(VENV)/has-bench build
 	$(BIN)/dlops bench $(ARGS)

@@ -77,8 +77,11 @@ def _to_host(data: Any) -> tuple[views.Device, Any]:
     if isinstance(data, np.ndarray | np.generic):
         return (CPU, 0), data
     if isinstance(data, list | tuple | float | int):
-        return (CPU, 0), np.array(data, np.float32)
+        try:
+            return (CPU, 0), np.array(data, np.float32)
+        except (TypeError, ValueError) as error:
+            raise InvalidValueError(f"data is not a rectangle of numbers: {error}") from None
     adapter = adapter_for(type(data))
     view, _owner = adapter.borrow(COPY, 0, data)
-    adapter.synchronize(view)
+    adapter.synchronize(data, view)
     return view.device, download(view)

@@ -39,7 +39,8 @@ def stream_handle(stream: Any) -> int:
         protocol = stream.__cuda_stream__
         handle = (protocol() if callable(protocol) else protocol)[1]
     else:
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        names = (name for name in ("cuda_stream", "native_handle", "ptr") if hasattr(stream, name))
+        handle = next((getattr(stream, name) for name in names), stream)
     if isinstance(handle, bool | float) or not hasattr(handle, "__int__"):
         raise InvalidTypeError(f"stream is {stream!r}; pass a stream object or its raw handle")
     if not 0 <= int(handle) < 1 << 64:

@@ -10,6 +10,7 @@ from dlops import _core, options
 from dlops.dispatch import RECORD, Call
 from dlops.errors import InvalidTypeError, InvalidValueError
 from dlops.frameworks import adapter_for
+from dlops.ops.table import OPS
 from dlops.options import Fields
 from dlops.prepare import fields_of, infer_results
 from dlops.tensor import Tensor
@@ -67,7 +68,7 @@ def candidates(op: OpLike, *args: Any, arch: str | None = None, **kwargs: Any) -
 def kernels(op: OpLike | None = None, arch: str | None = None) -> list[Kernel]:
     """The registry: every kernel, or those of one op, or those built for one target."""
     name = None if op is None else options.text("op", getattr(op, "__name__", op))
-    kind = "conv" if name in ("conv1d", "conv2d", "conv3d") else name
+    kind = OPS[name].kind if name in OPS else name
     entries = json.loads(_core.kernels(kind, options.text("arch", arch)))
     return [_from_json(Kernel, entry) for entry in entries]
 
@@ -98,7 +99,7 @@ def measure(op: OpLike, *args: Any, repeats: int = 20, **kwargs: Any) -> float:
         if tensor is not None:
             adapter = adapter_for(type(tensor))
             view, owner = adapter.borrow(call.op, slot, tensor)
-            adapter.synchronize(view)
+            adapter.synchronize(tensor, view)
         elif outline is not None:
             owner = Tensor.allocate(outline)
             view = owner.view

@@ -26,9 +26,10 @@ MAX_SPATIAL_RANK = 3
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or _is_sequence(value):
-        raise InvalidTypeError(f"{name} must be an integer, not {value!r}")
-    result = operator.index(value)
+    try:
+        result = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise InvalidTypeError(f"{name} must be an integer, not {value!r}") from None
     if abs(result) >= 1 << (bits - 1):
         raise InvalidValueError(f"{name} is {result}, which does not fit {bits} bits")
     return result

@@ -57,7 +57,7 @@ def _int64s(values):
 class Producer:
     """Exports the memory of a dlops.Tensor. `overrides` replace fields of the DLTensor."""
 
-    def __init__(self, data, *, versioned=True, flags=0, major=1, on_delete=None, **overrides):
+    def __init__(self, data, /, *, versioned=True, flags=0, major=1, on_delete=None, **overrides):
         self.tensor = dlops.asarray(data)
         self.versioned, self.flags, self.major, self.overrides = versioned, flags, major, overrides
         self.on_delete = on_delete or (lambda: None)

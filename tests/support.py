@@ -1,8 +1,11 @@
 """What the tests share: devices, views with canaries around them, and the error bound."""
 
 import ctypes
+import importlib.util
 import os
+import sys
 from dataclasses import dataclass, field
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -24,6 +27,25 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def import_timm():
+    """timm imports torchvision, which its ResNet never uses and a CPU torch cannot load."""
+    if importlib.util.find_spec("timm") is None:
+        unavailable("timm is not installed")
+    importlib.import_module("torch._dynamo")  # it looks for a real torchvision
+    stand_in = mock.MagicMock()
+    stand_in.FrozenBatchNorm2d = type("FrozenBatchNorm2d", (), {})
+    parts = (
+        "ops ops.misc models models.feature_extraction datasets transforms transforms.functional"
+    )
+    names = ["torchvision", *(f"torchvision.{part}" for part in parts.split())]
+    stood_in = [name for name in names if sys.modules.setdefault(name, stand_in) is stand_in]
+    try:
+        return importlib.import_module("timm")
+    finally:
+        for name in stood_in:
+            del sys.modules[name]
 
 
 def assert_close(actual, expected, dtype=None, *, magnitude=None):

@@ -1,16 +1,14 @@
 """`dlops demo`. DLOPS_RESNET_WEIGHTS names a local copy of the weights, in place of the hub's."""
 
-import importlib
 import json
 import os
-import sys
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 from conftest import REAL, open_device
-from support import unavailable
+from support import import_timm
 
 from dlops.cli import main
 from dlops.demo import assets, vae_block
@@ -30,25 +28,6 @@ def weights():
         return Path(local) if local else assets.from_hub(assets.MODEL, "model.safetensors")
     except assets.UnavailableError as error:
         pytest.skip(f"{error}, and DLOPS_RESNET_WEIGHTS is not set")
-
-
-def import_timm():
-    """timm imports torchvision, which its ResNet never uses and a CPU torch cannot load."""
-    if importlib.util.find_spec("timm") is None:
-        unavailable("timm is not installed")
-    importlib.import_module("torch._dynamo")  # it looks for a real torchvision
-    stand_in = mock.MagicMock()
-    stand_in.FrozenBatchNorm2d = type("FrozenBatchNorm2d", (), {})
-    parts = (
-        "ops ops.misc models models.feature_extraction datasets transforms transforms.functional"
-    )
-    names = ["torchvision", *(f"torchvision.{part}" for part in parts.split())]
-    stood_in = [name for name in names if sys.modules.setdefault(name, stand_in) is stand_in]
-    try:
-        return importlib.import_module("timm")
-    finally:
-        for name in stood_in:
-            del sys.modules[name]
 
 
 @pytest.fixture(scope="module")

@@ -118,7 +118,8 @@ class Call {
     device_ = tensors_[0]->dl.device;
     if (on_gpu()) {
       home_ = home_of(adapter);
-      if (stream_.is_none()) stream_ = Ref::share(home_.get());
+      PyObject* own = slots_[0].operand.stream.get();
+      if (stream_.is_none()) stream_ = Ref::share(own != nullptr ? own : home_.get());
     }
     for (size_t slot = 1; slot < input_count_; ++slot) {
       PyObject* input = tuple_item(inputs_, slot);
@@ -238,7 +239,9 @@ class Call {
       ordering.add_home(to_pointer(home_.get()));
       for (const Slot& slot : slots_) {
         if (slot.adapter == nullptr) continue;
-        if (slot.adapter->object.get() != adapter.object.get()) {
+        if (slot.operand.stream.get() != nullptr) {
+          ordering.add_home(to_pointer(slot.operand.stream.get()));
+        } else if (slot.adapter->object.get() != adapter.object.get()) {
           ordering.add_home(to_pointer(home_of(*slot.adapter).get()));
         }
         if (slot.operand.lease) leases.push_back(slot.operand.lease);
@@ -281,7 +284,7 @@ class Call {
   std::vector<const dlops_tensor*> tensors_;
   std::vector<void*> addresses_;
   DLDevice device_{};
-  Ref home_;    // the first argument's stream
+  Ref home_;    // the stream of the first argument's framework, which allocates the results
   Ref stream_;  // the launch's
   std::shared_ptr<const Prepared> prepared_;
 };

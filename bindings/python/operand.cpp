@@ -73,7 +73,10 @@ Ref export_as(PyObject* owner, PyObject* view) {
 }  // namespace
 
 void Operand::read(PyObject* source, PyObject* reading) {
-  if (tuple_size(reading) == kViewTail + kTailItems) return read_view(reading);
+  constexpr Py_ssize_t kViewItems = kViewTail + kTailItems;
+  const Py_ssize_t items = tuple_size(reading);
+  if (items > kViewItems) stream = Ref::share(tuple_item(reading, kViewItems));
+  if (items >= kViewItems) return read_view(reading);
   tensor.flags = 0;
   read_capsule(source, tuple_item(reading, 0));
   read_tail(tensor, reading, 1);

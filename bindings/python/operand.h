@@ -28,6 +28,7 @@ struct Operand {
   int64_t shape[DLOPS_MAX_RANK];
   int64_t strides[DLOPS_MAX_RANK];
   Lease lease;
+  Ref stream;  // set if the tensor names a stream of its own
 
  private:
   void read_capsule(PyObject* source, PyObject* capsule);

@@ -48,11 +48,10 @@ void Ordering::join() {
 }
 
 void Ordering::hold(std::vector<Lease> leases) {
-  if (leases.empty()) return;
   void* event = nullptr;
-  check(dlops_event_record(device_, stream_, &event));
-  if (event == nullptr) return;  // whoever replays a graph keeps its tensors alive
-  held.push_back({device_, event, std::move(leases)});
+  if (!leases.empty()) check(dlops_event_record(device_, stream_, &event));
+  // There is no event during a capture: whoever replays the graph keeps its tensors alive.
+  if (event != nullptr) held.push_back({device_, event, std::move(leases)});
   release_finished();
 }
 

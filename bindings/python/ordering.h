@@ -32,7 +32,7 @@ class Ordering {
   std::vector<void*> homes_;
 };
 
-// Drops the held tensors whose launches have finished. A graph capture forbids asking that.
+// Drops the held tensors whose launches have finished.
 void release_finished();
 
 // Scratch from the device's stream-ordered pool, or from the heap on the CPU.

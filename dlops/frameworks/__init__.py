@@ -11,6 +11,8 @@ _MODULES = {
     "numpy.ndarray": "numpy",
     "torch.Tensor": "torch",
     "cupy.ndarray": "cupy",
+    "hip.NDBuffer": "hip",
+    "rocm.NDBuffer": "hip",  # its home from hip-python 10 on
     "jax": "jax",
     "jaxlib": "jax",
 }

@@ -10,8 +10,8 @@ from dlops.ops.table import Op, Options
 from dlops.tensor import Tensor
 from dlops.views import CPU, Device, View
 
-# Either the items of a View, or (capsule, flags, allocation, allocation_bytes), where the capsule
-# holds a DLPack tensor or the type's DLPack exchange API.
+# Either (capsule, flags, allocation, allocation_bytes), where the capsule holds a DLPack tensor or
+# the type's DLPack exchange API; or the items of a View, and then the tensor's own stream, if any.
 Reading = tuple[Any, ...]
 
 # Bytes to (owner, address), or to None to use the device's stream-ordered pool this time.
@@ -73,6 +73,6 @@ class Adapter:
         """A view to plan with. Unlike `borrow`, it serves a tensor that has no memory."""
         return self.borrow(op, slot, tensor)[0]
 
-    def synchronize(self, view: View) -> None:
+    def synchronize(self, tensor: Any, view: View) -> None:
         if view.device_type != CPU:
             _core.synchronize(view.device, self.stream(view.device_id))

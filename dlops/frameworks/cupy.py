@@ -61,10 +61,20 @@ class CuPyAdapter(Adapter):
 
     def allocator(self, view: View) -> Callable[[], Any]:
         dtype, size = numpy_dtype(view.dtype), view.span()[1]
-        if size == 0 or view.strides == view.packed().strides:
-            return _on_device(view.device_id, partial(cupy.ndarray, view.shape, dtype))
         shape, strides, ndarray, alloc = view.shape, view.strides, cupy.ndarray, cupy.cuda.alloc
-        return _on_device(view.device_id, lambda: ndarray(shape, dtype, alloc(size), strides))
+        if size == 0:
+            return _on_device(view.device_id, partial(ndarray, shape, dtype))
+        if not hasattr(ndarray, "_init"):
+            return _on_device(view.device_id, lambda: ndarray(shape, dtype, alloc(size), strides))
+        new = ndarray.__base__.__new__
+
+        def allocate() -> Any:
+            """What the constructor does, without its wrappers, which take half of its time."""
+            array = new(ndarray)
+            array._init(shape, dtype, alloc(size), strides)
+            return array
+
+        return _on_device(view.device_id, allocate)
 
     def scratch_allocator(self, device: Device) -> ScratchAllocator:
         def allocate(size: int) -> tuple[object, int] | None:

@@ -92,11 +92,13 @@ class TorchAdapter(Adapter):
 
     def allocator(self, view: View) -> Callable[[], Any]:
         dtype, device = getattr(torch, name_of_code(view.dtype)), _torch_device(view.device)
-        strides = view.element_strides
-        return partial(torch.empty_strided, view.shape, strides, dtype=dtype, device=device)
+        # empty_like parses the fewest arguments, and so takes half the time of empty_strided.
+        template = torch.empty_strided(view.shape, view.element_strides, dtype=dtype, device=device)
+        template.untyped_storage().resize_(0)
+        return partial(torch.empty_like, template)
 
     def scratch_allocator(self, device: Device) -> ScratchAllocator:
-        empty = partial(torch.empty, dtype=torch.uint8, device=_torch_device(device))
+        empty = torch.empty(0, dtype=torch.uint8, device=_torch_device(device)).new_empty
 
         def allocate(size: int) -> tuple[object, int]:
             memory = empty(size)

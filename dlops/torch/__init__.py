@@ -2,5 +2,8 @@
 first use with autograd or `torch.compile`."""
 
 from dlops.torch.library import register
+from dlops.torch.modules import Layer, optimize, report
+
+__all__ = ["Layer", "optimize", "report"]
 
 register()

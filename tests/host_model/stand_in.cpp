@@ -77,6 +77,8 @@ using Graph = std::vector<Node>;
 std::vector<Gpu>& gpus = *new std::vector<Gpu>;
 Hooks hooks;
 std::atomic<int> loads;
+std::mutex owners_mutex;
+auto& owners = *new std::map<Handle, int>;  // each allocation's device
 std::mutex captures_mutex;
 std::map<Handle, Graph> captures;
 std::atomic<int> strict_captures;  // those that forbid synchronising calls in every thread
@@ -221,11 +223,16 @@ Status EITHER(cuModuleGetFunction, hipModuleGetFunction)(Handle* function, Handl
 Status EITHER(cuMemAlloc_v2, hipMalloc)(Handle* memory, size_t bytes) {
   MAY_SYNCHRONISE;
   *memory = model::allocate(bytes);
-  return *memory != nullptr ? kSuccess : refuse(kOutOfMemory, "out of memory");
+  if (*memory == nullptr) return refuse(kOutOfMemory, "out of memory");
+  const std::lock_guard lock(owners_mutex);
+  owners[*memory] = device_stack.back();
+  return kSuccess;
 }
 
 Status EITHER(cuMemFree_v2, hipFree)(Handle memory) {
   MAY_SYNCHRONISE;
+  const std::lock_guard lock(owners_mutex);
+  owners.erase(memory);
   return model::release(memory) ? kSuccess : refuse(kInvalidValue, "a free of no allocation");
 }
 
@@ -405,6 +412,15 @@ Status hipGetDevice(int* device) {
 Status hipSetDevice(int device) {
   NEEDS_DEVICE(device);
   device_stack.back() = device;
+  return kSuccess;
+}
+
+// For hip-python. hipPointerAttribute_t begins with the memory's type and its device.
+Status hipPointerGetAttributes(int* attributes, Handle pointer) {
+  if (!model::is_allocated(pointer, 1)) return refuse(kInvalidValue, "no device memory");
+  const std::lock_guard lock(owners_mutex);
+  attributes[0] = 2;  // hipMemoryTypeDevice
+  attributes[1] = std::prev(owners.upper_bound(pointer))->second;
   return kSuccess;
 }
 

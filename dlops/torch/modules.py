@@ -1,0 +1,203 @@
+"""`optimize`: a model's convs and norms on dlops, with its code and its state left as they are.
+
+A module keeps its parameters, hooks and `forward`. It becomes an instance of a subclass of its
+class, which runs that `forward` with torch's conv and norm functions redirected.
+"""
+
+import contextlib
+import copy
+import functools
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from dlops.errors import InvalidTypeError
+from dlops.torch import fusion
+from dlops.torch.deferred import Deferred
+from dlops.torch.redirect import Redirect, ViewAsReshape, channels_last
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_CONVS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# The norms that the innermost running module lets wait for their activation.
+_DEFERRING: ContextVar[tuple[nn.Module, ...]] = ContextVar("deferring", default=())
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str  # as in named_modules()
+    type: str
+    on_dlops: bool
+    note: str  # what is fused with it, or why it was left alone or not fused
+
+
+@dataclass
+class _Plan:
+    redirects: bool = False
+    to_channels_last: bool = False
+    reshapes: bool = False
+    fused: dict[str, str] = field(default_factory=dict)  # from fusion.fusions
+    note: str = ""
+
+
+def optimize(module: Module, *, fuse: bool = True, channels_last: bool = True) -> Module:
+    """Moves a model's convs, GroupNorms and BatchNorms to dlops, in place, and returns the model.
+
+    Its `state_dict` keys stay. `report` says what was fused, and what was left alone and why.
+
+    Args:
+        fuse: Joins a norm with the activation after it, and a BatchNorm with a residual add too.
+        channels_last: Keeps conv weights and results channels-last in memory, which is faster.
+    """
+    if not isinstance(module, nn.Module):
+        raise InvalidTypeError(f"optimize: module is of type {type(module).__name__}, not a Module")
+    if any(hasattr(child, "_dlops_plan") for child in module.modules()):
+        _restore(module)
+    plans = {child: _Plan() for child in module.modules()}
+    for child, plan in plans.items():
+        plan.redirects = _is_layer(child) and _reason_to_leave(child) is None
+        plan.to_channels_last = channels_last and plan.redirects and isinstance(child, _CONVS)
+    if fuse:
+        _plan_fusions(module, plans)
+    for child, plan in plans.items():
+        plan.reshapes = any(plans[m].to_channels_last for m in child.modules()) and _views(child)
+        if plan.to_channels_last:
+            _store_channels_last(child)
+        if plan.redirects or plan.fused or plan.reshapes:
+            child._dlops_plan = plan  # type: ignore[assignment]
+            child.__class__ = _optimized_class(type(child))
+    return module
+
+
+def report(module: nn.Module) -> list[Layer]:
+    """Each conv and norm of a model that `optimize` has seen."""
+    layers = []
+    for name, child in module.named_modules():
+        if _is_layer(child):
+            plan = getattr(child, "_dlops_plan", _Plan())
+            note = plan.note if plan.redirects else _reason_to_leave(child) or "not optimized yet"
+            layers.append(Layer(name, type(child).__name__, plan.redirects, note))
+    return layers
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A conv or a norm of any kind, whether dlops has it or not."""
+    is_leaf = next(module.children(), None) is None
+    name = type(module).__name__
+    return isinstance(module, _CONVS + fusion.NORMS) or (
+        is_leaf and ("Norm" in name or "Conv" in name)
+    )
+
+
+def _reason_to_leave(module: nn.Module) -> str | None:
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "it is lazy; run the model once first"
+    if not isinstance(module, _CONVS + fusion.NORMS):
+        return "it is no torch Conv, ConvTranspose, GroupNorm or BatchNorm"
+    if "forward" in vars(module):
+        return "its forward was replaced on the instance"
+    dtype = next((p.dtype for p in module.parameters() if p.dtype not in _TYPES), None)
+    return None if dtype is None else f"its parameters are {dtype}"
+
+
+def _views(module: nn.Module) -> bool:
+    classes = [cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.")]
+    codes = (getattr(value, "__code__", None) for cls in classes for value in vars(cls).values())
+    return any(code is not None and "view" in code.co_names for code in codes)
+
+
+def _store_channels_last(conv: nn.Module) -> None:
+    weight = conv._parameters.get("weight")  # a parametrised weight is computed in each call
+    if weight is not None:
+        weight.data = channels_last(weight.data)
+
+
+def _plan_fusions(root: nn.Module, plans: dict[nn.Module, _Plan]) -> None:
+    shared = {id(tensor): tensor for tensor in (*root.parameters(), *root.buffers())}
+    for parent, plan in plans.items():
+        norms = {name: m for name, m in parent.named_children() if type(m) in fusion.NORMS}
+        if isinstance(parent, fusion.NORMS) and type(parent) not in fusion.NORMS:
+            norms[fusion.ITSELF] = parent
+        norms = {name: norm for name, norm in norms.items() if plans[norm].redirects}
+        if not norms:
+            continue
+        try:
+            found, excuse = fusion.fusions(copy.deepcopy(parent, shared)), ""
+        except Exception as error:  # the model's own code failed on a symbolic input
+            found, excuse = {}, f"not fused: cannot trace {type(parent).__name__}: {error}"
+        plan.fused = {name: joined for name, joined in found.items() if name in norms}
+        for name, norm in norms.items():
+            plans[norm].note = f"fused with {found[name]}" if name in found else excuse
+
+
+def _restore(root: nn.Module) -> None:
+    for module in root.modules():
+        if vars(module).pop("_dlops_plan", None) is not None:
+            module.__class__ = type(module).__base__  # type: ignore[assignment]
+
+
+def _new_instance(cls: type) -> Any:
+    return object.__new__(_optimized_class(cls))
+
+
+@functools.cache
+def _optimized_class(cls: Any) -> Any:
+    @functools.wraps(cls.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _forward(cls.forward, self, args, kwargs)
+
+    def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        return _new_instance, (cls,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": cls.__module__}
+    return type(cls)(cls.__name__, (cls,), members)
+
+
+def _forward(original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    plan = getattr(module, "_dlops_plan", None)
+    if plan is None:  # such as a slice of a Sequential
+        return original(module, *args, **kwargs)
+    # The compiler cannot follow a Deferred, and fuses what comes after a norm by itself.
+    may_defer = not torch.compiler.is_compiling() and not (plan.fused and _is_observed(module))
+    with ViewAsReshape() if plan.reshapes else contextlib.nullcontext():
+        if plan.redirects:
+            defers = may_defer and (fusion.ITSELF in plan.fused or module in _DEFERRING.get())
+            with Redirect(plan.to_channels_last, defers):
+                result = original(module, *args, **kwargs)
+            if not plan.fused:
+                return result
+        elif not (may_defer and plan.fused):
+            return original(module, *args, **kwargs)
+        else:
+            token = _DEFERRING.set(tuple(map(module._modules.get, plan.fused)))
+            try:
+                result = original(module, *args, **kwargs)
+            finally:
+                _DEFERRING.reset(token)
+    return result.value() if isinstance(result, Deferred) else result
+
+
+def _is_observed(parent: nn.Module) -> bool:
+    """A hook on a norm, or on the activation after it, must see a tensor."""
+    everywhere = nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return True
+    if everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
+        return True
+    return any(
+        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+        for m in parent._modules.values()
+        if m is not None
+    )

@@ -1,0 +1,240 @@
+"""dlops.torch.optimize, against the same model on stock torch in float64."""
+
+import copy
+import pickle
+
+import pytest
+from conftest import REAL_VENDORS
+from support import import_timm
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from dlops.torch import optimize, report  # noqa: E402
+
+
+@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)][: len(REAL_VENDORS)]])
+def place(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def ops_of(model, x):
+    with Ops() as ops:
+        model(x).sum().backward()
+    return " ".join(ops.names)
+
+
+def step(model, x):
+    y = model(x)
+    y.sin().mean().backward()
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    return [y, *gradients, *model.buffers()]
+
+
+def assert_same_step(model, x, place="cpu", tolerance=1e-4, **options):
+    stock = copy.deepcopy(model).double()
+    keys = list(model.state_dict())
+    model = optimize(model.to(place), **options)
+    assert list(model.state_dict()) == keys
+    for actual, expected in zip(step(model, x.to(place)), step(stock, x.double()), strict=True):
+        error = (actual.cpu() - expected).double().norm()
+        assert error <= tolerance * expected.double().norm() + 1e-6
+    return model
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 8, 3, padding="same"), nn.BatchNorm2d(8, momentum=0.3)
+        self.shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, bias=False), nn.BatchNorm2d(8))
+        self.nothing, self.activation = nn.Identity(), nn.ReLU(inplace=True)
+
+    def forward(self, x, scale=None):
+        y = self.nothing(self.norm(self.conv(x)))
+        if scale is not None:
+            y = y * scale - y.mean()
+        y += self.shortcut(x)
+        return self.activation(y)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"),
+            nn.GroupNorm(2, 4),
+            nn.GELU("tanh"),
+        )
+        self.block = Block()
+        self.up = nn.ConvTranspose2d(8, 2, 3, stride=2, output_padding=1, groups=2)
+        self.head = nn.Sequential(nn.Linear(2 * 12 * 12, 5), nn.LayerNorm(5))
+
+    def forward(self, x):
+        return self.head(self.up(self.block(self.stem(x))).view(len(x), -1))
+
+
+def images():
+    return torch.randn(3, 3, 5, 5)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("options", [{}, {"fuse": False, "channels_last": False}])
+def test_a_step_matches_stock_torch(training, options, place):
+    assert_same_step(Net().train(training), images(), place, **options)
+
+
+def test_no_conv_norm_or_fused_activation_is_left_to_torch():
+    stock, ours = ops_of(Net(), images()), ops_of(optimize(Net()), images())
+    for name in ("convolution", "native_batch_norm", "native_group_norm", "relu", "gelu"):
+        assert f"aten::{name}" in stock
+        assert f"aten::{name}" not in ours
+
+
+def test_the_report_says_what_happened():
+    net = Net()
+    net.up.double()
+    assert {layer.name: (layer.on_dlops, layer.note) for layer in report(optimize(net))} == {
+        "stem.0": (True, ""),
+        "stem.1": (True, "fused with gelu"),
+        "block.conv": (True, ""),
+        "block.norm": (True, "fused with add + relu"),
+        "block.shortcut.0": (True, ""),
+        "block.shortcut.1": (True, ""),
+        "up": (False, "its parameters are torch.float64"),
+        "head.1": (False, "it is no torch Conv, ConvTranspose, GroupNorm or BatchNorm"),
+    }
+
+
+def test_a_path_that_the_trace_did_not_take_is_still_right():
+    stock, x = Block(), torch.randn(3, 4, 5, 5)
+    ours = optimize(copy.deepcopy(stock))
+    torch.testing.assert_close(ours(x, 2.0), stock(x, 2.0))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda norm, x: F.relu(y := norm(x)) + y,
+        lambda norm, x: (norm(y := x * 1), y.add_(y.square()))[0].relu(),
+        lambda norm, x: F.relu((norm(y := x * 1), y.add_(y.square()))[0]),
+        lambda norm, x: F.relu(norm(x)) * norm(x.square()),
+        lambda norm, x: F.relu(norm(x)) if x.sum() != 0 else x,
+    ],
+)
+def test_what_cannot_be_fused_is_not(forward):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm2d(3)
+
+        def forward(self, x):
+            return forward(self.norm, x)
+
+    stock, ours, x = Odd(), optimize(Odd()), images()
+    torch.testing.assert_close(ours(x), stock(x))
+    assert not report(ours)[0].note.startswith("fused")
+
+
+def test_hooks_and_direct_calls_see_tensors():
+    net, seen = optimize(Net()), []
+    assert type(net.stem[1](torch.randn(2, 4, 3, 3))) is torch.Tensor
+    assert type(net.stem[:2](images())) is torch.Tensor
+    net.stem[1].register_forward_hook(lambda _, inputs, y: seen.append(y))
+    net.block.activation.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+    net(images())
+    assert [type(y) for y in seen] == [torch.Tensor] * 2
+    assert all(y.min() < -0.5 for y in seen)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), optimize]
+)
+def test_a_copy_stays_optimized(clone):
+    net, x = optimize(Net()).eval(), images()
+    other = clone(net)
+    assert report(other) == report(net)
+    assert torch.equal(other(x), net(x))
+    assert "aten::convolution" not in ops_of(other, x)
+
+
+def test_autocast_checkpointing_and_the_compiler():
+    net, x = optimize(Net()), images().requires_grad_()
+    expected = step(copy.deepcopy(net), x)
+    checkpointed = copy.deepcopy(net)
+    torch.utils.checkpoint.checkpoint(checkpointed, x, use_reentrant=False).sin().mean().backward()
+    torch.testing.assert_close(checkpointed.stem[0].weight.grad, expected[1])
+    compiled = torch.compile(copy.deepcopy(net), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(compiled, x), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(net(x).float(), expected[0], atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"), [("resnet50", 49), ("convnext_atto", 0), ("tf_efficientnet_b0", 33)]
+)
+def test_timm(name, fused, place):
+    model = import_timm().create_model(name, num_classes=10).eval()
+    model = assert_same_step(model, torch.randn(1, 3, 32, 32), place, tolerance=2e-3)
+    layers = report(model)
+    assert sum(layer.note.startswith("fused") for layer in layers) == fused
+    assert all(layer.on_dlops or "LayerNorm" in layer.type for layer in layers)
+
+
+def test_diffusers_autoencoder():
+    diffusers = pytest.importorskip("diffusers")
+    vae = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[8, 16],
+        norm_num_groups=4,
+    )
+    decoder = assert_same_step(vae.decoder, torch.randn(1, 4, 6, 6), tolerance=1e-3)
+    unfused = [
+        layer.name for layer in report(decoder) if "Norm" in layer.type and "silu" not in layer.note
+    ]
+    assert unfused == ["mid_block.attentions.0.group_norm"]
+
+
+def test_training_on_faces_follows_torchs_loss_curve():
+    data = pytest.importorskip("skimage.data")
+    x = torch.tensor(data.lfw_subset(), dtype=torch.float32)[:, None]
+    labels = (torch.arange(200) < 100).long()  # the first hundred are faces
+    stock = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.ReLU()),
+        *(nn.Conv2d(8, 8, 3, 2), nn.GroupNorm(2, 8), nn.SiLU()),
+        *(nn.Flatten(), nn.Linear(200, 2)),
+    )
+
+    def losses(model):
+        curve = []
+        for _ in range(30):
+            model.zero_grad()
+            loss = F.cross_entropy(model(x), labels)
+            loss.backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.05 * parameter.grad
+            curve.append(loss.item())
+        return curve
+
+    ours = losses(optimize(copy.deepcopy(stock)))
+    assert ours == pytest.approx(losses(stock), rel=1e-3)
+    assert ours[-1] < ours[0] / 3
