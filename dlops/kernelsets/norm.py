@@ -1,5 +1,6 @@
 """GroupNorm, BatchNorm and RMSNorm: one source for every family."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
@@ -8,7 +9,6 @@ from .declare import Config, Entry, KernelSet, size_of
 from .targets import FAMILIES, Family
 
 VECTOR_BYTES = 16
-MAX_TILE_CHANNELS = 512  # kMaxTileChannels
 
 
 class Access(IntEnum):
@@ -70,6 +70,7 @@ class NormConfig(TiledNormConfig):
     header = "norm/forward.h"
     accesses = tuple(Access)
 
+    moments_unroll: int = 8  # the first pass only reads, so it needs more reads under way
     columns: int = 16  # threads side by side along the channels of a pixel
 
     def ops(self) -> tuple[str, ...]:
@@ -80,11 +81,11 @@ class NormConfig(TiledNormConfig):
         return self.access == Access.TRANSPOSING
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        normalize = self.pass_entry("normalize", "Normalize", 12 * MAX_TILE_CHANNELS)
+        normalize = self.pass_entry("normalize", "Normalize", 12 * self.threads)
         if self.only_applies():
             return (normalize,)
         return (
-            self.pass_entry("moments", "Moments", self.sums_bytes(dtype) + 4 * MAX_TILE_CHANNELS),
+            self.pass_entry("moments", "Moments", self.sums_bytes(dtype) + 4 * self.threads),
             Entry("statistics", "norm::Statistics", self.threads, 16 * self.threads),
             normalize,
         )
@@ -105,11 +106,11 @@ class NormBackwardConfig(TiledNormConfig):
         return ("group_norm_backward", "batch_norm_backward")
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        sums_bytes = max(self.sums_bytes(dtype), 12 * MAX_TILE_CHANNELS) + 4 * MAX_TILE_CHANNELS
+        sums_bytes = max(self.sums_bytes(dtype), 12 * self.threads) + 4 * self.threads
         return (
             self.pass_entry("gradient_sums", "GradientSums", sums_bytes),
             self.gradient_totals(),
-            self.pass_entry("input_gradient", "InputGradient", 20 * MAX_TILE_CHANNELS),
+            self.pass_entry("input_gradient", "InputGradient", 20 * self.threads),
         )
 
 
@@ -123,7 +124,7 @@ class RmsNormConfig(TiledNormConfig):
         return (self.algorithm,)
 
     def table_bytes(self) -> int:
-        return 4 * self.threads * self.unroll
+        return 2 * self.threads * 8 * math.ceil(self.unroll / 2)
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         return (self.pass_entry("normalize", "RmsNormalize", self.table_bytes()),)
@@ -171,7 +172,7 @@ KERNEL_SETS = (
     KernelSet(
         "norm_backward",
         (
-            NormBackwardConfig(Access.CHANNELS),
+            NormBackwardConfig(Access.CHANNELS, threads=128, blocks=3),
             NormBackwardConfig(Access.PIXELS),
             NormBackwardConfig(Access.STRIDED, columns=32),
         ),
@@ -181,8 +182,8 @@ KERNEL_SETS = (
         "rms_norm",
         (
             RmsNormConfig(Access.CHANNELS),
-            RmsNormConfig(Access.STRIDED),
-            RmsNormBackwardConfig(Access.CHANNELS),
+            RmsNormConfig(Access.STRIDED, unroll=2, blocks=3),
+            RmsNormBackwardConfig(Access.CHANNELS, threads=128, blocks=3),
             RmsNormBackwardConfig(Access.STRIDED),
         ),
         FAMILIES,

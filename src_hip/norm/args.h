@@ -13,7 +13,6 @@ enum class Access : i32 {
   transposing,  // reads as `strided` and writes as `channels`
 };
 
-inline constexpr int kMaxTileChannels = 512;
 inline constexpr int kMergedParts = 32;
 
 struct alignas(8) Pair {
@@ -32,7 +31,8 @@ struct Blocks {
 };
 
 // A block takes a tile of channels and a chunk of one slice's positions. Its threads form columns,
-// which own channels, and rows, which take turns at positions.
+// which own channels, and rows, which take turns at positions. Except in RMSNorm, a tile has no
+// more channels than the block has threads.
 struct Walk {
   Blocks blocks;
   Divisor tiles, chunks, frames;  // the digits of a block's index, lowest first
@@ -44,10 +44,16 @@ struct Walk {
   Divisor slices_per_sample;
 };
 
-// How the positions of a padded result map to the input: frames, rows and pixels.
+struct PaddedAxis {
+  u32 before, extent;
+  // The source of a cell outside lies this many times its distance back from the edge: 1 reflects,
+  // 0 replicates, and -1 leaves it outside, which makes a zero.
+  i32 rebound;
+};
+
+// How the positions of a padded result map to the input.
 struct Border {
-  i32 before[3], extent[3];
-  PadMode mode[3];
+  PaddedAxis frames, rows, pixels;
 };
 
 // The terms of (x - mean) * rstd * weight + bias for each sample and channel. All may be absent.
@@ -90,7 +96,9 @@ struct StatisticsArgs {
   Partials moments;
   Divisor groups, chunks;
   u32 group_width;
-  float chunk_elements, last_chunk_elements, group_elements;
+  float chunk_elements, last_chunk_elements;
+  double per_element;  // 1 / the elements of a group
+  float unbiasing;
   float eps;
   WritableVector mean, rstd;
   i64 sample_stride;
@@ -117,6 +125,7 @@ struct GradientArgs {
   Partials sums;            // of dz, and of dz times the normalised x
   const Pair* group_means;  // of the same times the weight; null for frozen statistics
   u32 groups;
+  u32 images_are_ready;  // as for NormalizeArgs
 };
 
 struct GradientTotalsArgs {
@@ -130,7 +139,7 @@ struct GradientTotalsArgs {
   ChannelVector weight;
   Divisor groups;
   u32 group_width;
-  float group_elements;
+  float per_element;
   Pair* group_means;
 };
 

@@ -10,44 +10,35 @@
 
 namespace dlops::norm {
 
-// Walks a chunk, and calls visit(position, x, dz). `set_up()` fills `terms` while the first reads
-// are under way.
-template <class Config, bool kForwards, class OwnTerms, class SetUp, class Visit>
-DLOPS_DEVICE void visit_gradients(const GradientArgs& args, const Tile<Config>& tile,
+// Walks a chunk, and calls visit(step, x - mean, dz) while the next step is being read. `set_up()`
+// fills `terms` while the first one is.
+template <bool kForwards, class Share, class OwnTerms, class SetUp, class Visit>
+DLOPS_DEVICE void visit_gradients(const GradientArgs& args, const Share& tile,
                                   const OwnTerms* terms, const SetUp& set_up, const Visit& visit) {
-  using Share = Tile<Config>;
-  using Raw = typename Share::Raw;
-  constexpr int kElements = Share::kElements, kUnroll = Config::unroll;
-  const bool has_residual = args.residual.data != nullptr;
-  char* const x = tile.origin(args.x);
-  char* const dy = tile.origin(args.dy);
-  char* const residual = tile.origin(args.residual);
-  Raw xs[kUnroll], dys[kUnroll], residuals[kUnroll] = {};
+  const Cursor x = tile.cursor(args.x), dy = tile.cursor(args.dy);
+  typename Share::Raw xs, dys;
   const auto read = [&](u32 step) {
-    tile.read_step(args.x, x, step, xs);
-    tile.read_step(args.dy, dy, step, dys);
-    if (has_residual) tile.read_step(args.residual, residual, step, residuals);
+    tile.read_step(x, step, xs);
+    tile.read_step(dy, step, dys);
   };
-  u32 step = kForwards ? 0 : args.walk.steps - 1;
-  read(step);
+  const auto step_after = [&](u32 done) { return kForwards ? done : args.walk.steps - 1 - done; };
+  if (!args.images_are_ready) wait_for_stream();
+  read(step_after(0));
+  if (args.images_are_ready) wait_for_stream();
   set_up();
   DLOPS_NO_UNROLL
-  for (;; read(kForwards ? ++step : --step)) {
+  for (u32 done = 0; done < args.walk.steps; ++done) {
+    typename Share::Values z, centred, dz;
     DLOPS_UNROLL
-    for (int turn = 0; turn < kUnroll; ++turn) {
-      const Position position = tile.position(step, turn);
-      if (!position.valid) continue;
-      float z[kElements], dz[kElements];
-      DLOPS_UNROLL
-      for (int at = 0; at < kElements; ++at) {
-        z[at] = terms[Share::owner(at)].apply(xs[turn][at]);
-        if (has_residual) z[at] += residuals[turn][at];
-        dz[at] = dys[turn][at];
-      }
-      undo_activation(args.activation, z, dz);
-      visit(position, xs[turn], dz);
+    for (int at = 0; at < Share::kStepElements; ++at) {
+      centred[at] = xs[at] - terms[Share::owner(at)].mean;
+      z[at] = terms[Share::owner(at)].apply(xs[at]);
+      dz[at] = dys[at];
     }
-    if (step == (kForwards ? args.walk.steps - 1 : 0)) break;
+    tile.add_step(args.residual, step_after(done), xs, z);
+    if (done + 1 < args.walk.steps) read(step_after(done + 1));
+    undo_activation(args.activation, z, dz);
+    visit(step_after(done), centred, dz);
   }
 }
 
@@ -58,17 +49,19 @@ struct GradientSums {
 
   struct Shared {
     union {
-      Terms terms[kMaxTileChannels];
+      Terms terms[Config::threads];
       Pair sums[Config::threads * Share::kChannels];
     };
-    float rstds[kMaxTileChannels];
+    float rstds[Config::threads];
   };
+
+  static constexpr bool kWaitsForStream = true;
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     const u32 block = block_number(args.walk.blocks);
     if (block >= args.walk.blocks.count) return;
     const Share tile(args.walk, block);
-    char* const dresidual = tile.origin(args.out);
+    const Cursor dresidual = tile.cursor(args.out);
     Terms terms[Share::kChannels];
     Pair sums[Share::kChannels] = {};
     const auto set_up = [&] {
@@ -78,21 +71,17 @@ struct GradientSums {
         return found.terms;
       });
     };
-    const auto add = [&](Position at, const auto& x, auto& dz) {
-      DLOPS_UNROLL
-      for (int element = 0; element < Share::kElements; ++element) {
-        const int owned = Share::owner(element);
-        const float centred = x[element] - terms[owned].mean;
-        sums[owned] = sums[owned] + Pair{dz[element], dz[element] * centred};
-      }
-      if (args.out.data != nullptr) tile.write(args.out, dresidual, at, dz);
+    const auto add = [&](u32 step, const auto& centred, const auto& dz) {
+      tile.for_present(step, [&](int at) {
+        sums[Share::owner(at)] = sums[Share::owner(at)] + Pair{dz[at], dz[at] * centred[at]};
+      });
+      if (args.out.data != nullptr) tile.write_step(dresidual, step, dz);
     };
-    visit_gradients<Config, true>(args, tile, terms, set_up, add);
+    visit_gradients<true>(args, tile, terms, set_up, add);
 
     block_barrier();  // the sums take the terms' place
     tile.add_over_rows(shared.sums, sums);
-    DLOPS_NO_UNROLL
-    for (u32 local = thread_index(); local < tile.channels_present(); local += Config::threads) {
+    if (const u32 local = thread_index(); local < tile.channels_present()) {
       const Pair total = shared.sums[local];
       tile.partial(args.sums, local) = {total.first, total.second * shared.rstds[local]};
     }
@@ -110,10 +99,9 @@ struct InputGradient {
     float offset, tilt;
   };
   struct Shared {
-    GradientTerms terms[kMaxTileChannels];
+    GradientTerms terms[Config::threads];
   };
 
-  // The previous kernel is GradientTotals, so the images can be read before it ends.
   static constexpr bool kWaitsForStream = true;
 
   DLOPS_DEVICE static GradientTerms gradient_terms(const Args& args, u32 sample, u32 channel) {
@@ -127,25 +115,24 @@ struct InputGradient {
     const Blocks& blocks = args.walk.blocks;
     if (block_number(blocks) >= blocks.count) return;
     const Share tile(args.walk, blocks.count - 1 - block_number(blocks));
-    char* const dx = tile.origin(args.out);
+    const Cursor dx = tile.cursor(args.out);
     GradientTerms terms[Share::kChannels];
     const auto set_up = [&] {
-      wait_for_stream();
       tile.share_out(shared.terms, terms,
                      [&](u32 channel) { return gradient_terms(args, tile.sample(), channel); });
     };
-    const auto write = [&](Position at, const auto& x, auto& dz) {
+    const auto write = [&](u32 step, const auto& centred, auto& dz) {
       DLOPS_UNROLL
-      for (int element = 0; element < Share::kElements; ++element) {
-        const GradientTerms& own = terms[Share::owner(element)];
-        dz[element] *= own.scale;
+      for (int at = 0; at < Share::kStepElements; ++at) {
+        const GradientTerms& own = terms[Share::owner(at)];
+        dz[at] *= own.scale;
         if (args.group_means != nullptr) {
-          dz[element] -= fused_multiply_add(own.tilt, x[element] - own.mean, own.offset);
+          dz[at] -= fused_multiply_add(own.tilt, centred[at], own.offset);
         }
       }
-      tile.write(args.out, dx, at, dz);
+      tile.write_step(dx, step, dz);
     };
-    visit_gradients<Config, false>(args, tile, terms, set_up, write);
+    visit_gradients<false>(args, tile, terms, set_up, write);
   }
 };
 

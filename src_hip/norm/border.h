@@ -5,37 +5,52 @@
 
 namespace dlops::norm {
 
-class Sources {
+// Reads a step of the padded image.
+template <class Share>
+class PaddedReader {
  public:
-  DLOPS_DEVICE Sources(const Border& border, u32 frame)
-      : border_(border), frame_(along(0, frame)) {}
+  DLOPS_DEVICE PaddedReader(const Share& tile, const Border& border)
+      : tile_(tile), border_(border), frame_(along(border.frames, tile.frame)) {}
 
-  // The first one stands in for a frame of zeros.
-  DLOPS_DEVICE u32 frame() const { return max_of(frame_, 0); }
+  DLOPS_DEVICE u32 frame() const { return frame_; }
+  DLOPS_DEVICE bool frame_is_zeros() const { return frame_ >= border_.frames.extent; }
 
-  // Not valid for a zero.
-  DLOPS_DEVICE Position of(Position at) const {
-    u32 row = at.row - border_.before[1], pixel = at.pixel - border_.before[2];
-    bool valid = at.valid && frame_ >= 0;
-    if (row >= static_cast<u32>(border_.extent[1]) ||
-        pixel >= static_cast<u32>(border_.extent[2])) {
-      const i32 mapped_row = along(1, at.row), mapped_pixel = along(2, at.pixel);
-      valid = valid && (mapped_row | mapped_pixel) >= 0;
-      row = mapped_row;
-      pixel = mapped_pixel;
+  // Returns a bit for each turn whose result is a zero.
+  DLOPS_DEVICE u32 read(const Cursor& image, u32 step, typename Share::Raw& raw) const {
+    u32 zeros = 0;
+    DLOPS_UNROLL
+    for (int turn = 0; turn < Share::kStepElements / Share::kElements; ++turn) {
+      const Position at = tile_.position(step, turn);
+      const u32 row = along(border_.rows, at.row), pixel = along(border_.pixels, at.pixel);
+      const bool inside = (row < border_.rows.extent) & (pixel < border_.pixels.extent);
+      tile_.read(image, {row, pixel, at.valid && inside}, turn, raw);
+      zeros |= inside ? 0 : 1 << turn;
     }
-    return {row, pixel, valid};
+    return zeros;
+  }
+
+  DLOPS_DEVICE static void clear(u32 zeros, typename Share::Values& values) {
+    if (zeros == 0) return;
+    DLOPS_UNROLL
+    for (int at = 0; at < Share::kStepElements; ++at) {
+      values[at] = zeros >> (at / Share::kElements) & 1 ? 0.f : values[at];
+    }
+  }
+
+  DLOPS_DEVICE void write_zeros(const Cursor& image) const {
+    DLOPS_NO_UNROLL
+    for (u32 step = 0; step < tile_.walk.steps; ++step) tile_.write_step(image, step, {});
   }
 
  private:
-  // Negative for a zero.
-  DLOPS_DEVICE i32 along(int axis, u32 at) const {
-    return padded_source(static_cast<i32>(at - border_.before[axis]), border_.extent[axis],
-                         border_.mode[axis]);
+  DLOPS_DEVICE static u32 along(const PaddedAxis& axis, u32 padded) {
+    const i32 at = padded - axis.before, nearest = min_of<i32>(max_of(at, 0), axis.extent - 1);
+    return nearest + static_cast<u32>(axis.rebound) * (nearest - at);
   }
 
+  const Share& tile_;
   const Border& border_;
-  i32 frame_;
+  u32 frame_;
 };
 
 }  // namespace dlops::norm

@@ -8,28 +8,27 @@ namespace dlops::norm {
 template <class Config>
 struct Moments {
   using Args = MomentsArgs;
-  using Share = Tile<Config>;
-  static constexpr int kChannels = Share::kChannels, kUnroll = Config::unroll;
+  static constexpr int kUnroll = Config::moments_unroll;
+  using Share = Tile<Config, kUnroll>;
+  static constexpr int kChannels = Share::kChannels;
+  static constexpr bool kWaitsForStream = true;
 
   struct Shared {
     Pair sums[Config::threads * kChannels];
-    float pivots[kMaxTileChannels];
+    float pivots[Config::threads];
   };
 
   // Sums of differences from a pivot near the mean, and of their squares, do not cancel.
   struct Sums {
-    float count = 0.f, pivot[kChannels];
+    float count = 0.f, pivot[kChannels] = {};
     Pair sum[kChannels] = {};
 
-    DLOPS_DEVICE void add(const typename Share::Raw& x) {
-      count += Share::kPixels;
-      DLOPS_UNROLL
-      for (int element = 0; element < Share::kElements; ++element) {
-        const int owned = Share::owner(element);
-        const float difference = x[element] - pivot[owned];
-        sum[owned].first += difference;
-        sum[owned].second = fused_multiply_add(difference, difference, sum[owned].second);
-      }
+    DLOPS_DEVICE void add(int element, float x) {
+      const int owned = Share::owner(element);
+      const float difference = x - pivot[owned];
+      if (element % Share::kElements == 0) count += Share::kPixels;
+      sum[owned].first += difference;
+      sum[owned].second = fused_multiply_add(difference, difference, sum[owned].second);
     }
 
     DLOPS_DEVICE void move_pivots(const float (&to)[kChannels]) {
@@ -43,19 +42,18 @@ struct Moments {
   };
 
   DLOPS_DEVICE static Sums add_chunk(const Args& args, const Share& tile) {
-    char* const x = tile.origin(args.x);
+    const Cursor x = tile.cursor(args.x);
     Sums sums;
-    typename Share::Raw xs[kUnroll];
-    tile.read_step(args.x, x, 0, xs);
-    DLOPS_UNROLL
-    for (int owned = 0; owned < kChannels; ++owned) sums.pivot[owned] = xs[0][owned];
+    typename Share::Raw xs;
+    wait_for_stream();
     DLOPS_NO_UNROLL
-    for (u32 step = 0;; tile.read_step(args.x, x, ++step, xs)) {
+    for (u32 step = 0; step < args.walk.steps; ++step) {
+      tile.read_step(x, step, xs);
       DLOPS_UNROLL
-      for (int turn = 0; turn < kUnroll; ++turn) {
-        if (tile.position(step, turn).valid) sums.add(xs[turn]);
+      for (int owned = 0; owned < kChannels; ++owned) {
+        if (step == 0) sums.pivot[owned] = xs[owned];
       }
-      if (step + 1 == args.walk.steps) break;
+      tile.for_present(step, [&](int element) { sums.add(element, xs[element]); });
     }
     return sums;
   }
@@ -84,8 +82,7 @@ struct Moments {
     const u32 length = walk.steps * kUnroll * walk.rows;
     const u32 positions = min_of(length, walk.positions - tile.chunk * length);
     const float share = fast_reciprocal(static_cast<float>(positions) * Share::kPixels);
-    DLOPS_NO_UNROLL
-    for (u32 local = thread_index(); local < tile.channels_present(); local += Config::threads) {
+    if (const u32 local = thread_index(); local < tile.channels_present()) {
       const Pair total = shared.sums[local];
       const float offset = total.first * share, squares = total.second - total.first * offset;
       tile.partial(args.moments, local) = {shared.pivots[local] + offset,

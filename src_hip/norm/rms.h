@@ -1,5 +1,8 @@
-// RMSNorm over channels, in one pass: a block takes whole pixels, a tile of channels at a time.
-// Each sweep over the tiles starts where the last one ended, so a lone tile is read only once.
+// RMSNorm over channels, in one pass: a block takes whole pixels.
+//
+// With vectors, one tile holds all the channels, and the next step is read during this one. With
+// single elements, a block sweeps the tiles once for each sum and once to write; each sweep starts
+// on the tile that the last one left in registers.
 #pragma once
 
 #include "norm/border.h"
@@ -13,61 +16,95 @@ template <class Config>
 struct PixelStep {
   using Share = Tile<Config>;
   static constexpr int kChannels = Share::kChannels, kUnroll = Config::unroll;
+  static constexpr bool kLoneTile = Share::kReadsVectors;
   static_assert(Share::kPixels == 1);
-  using Table = float[Config::threads * kUnroll];
+
+  struct alignas(8) Sums {
+    float of_turn[kUnroll];
+
+    DLOPS_DEVICE Sums operator+(Sums other) const {
+      DLOPS_UNROLL
+      for (int turn = 0; turn < kUnroll; ++turn) other.of_turn[turn] += of_turn[turn];
+      return other;
+    }
+  };
 
   Share tile;
   const RmsTerms& norm;
-  typename Share::Raw xs[kUnroll];
+  typename Share::Raw xs;
   float rstd[kUnroll];
   float weight[kChannels], bias[kChannels];
 
   DLOPS_DEVICE PixelStep(const Walk& walk, const RmsTerms& norm)
       : tile(walk, block_number(walk.blocks)), norm(norm) {}
 
-  // A lone tile's parameters stay in registers from the first step on.
-  DLOPS_DEVICE void read_parameters(u32 step) {
-    if (step > 0 && norm.tiles == 1) return;
+  DLOPS_DEVICE u32 tiles() const { return kLoneTile ? 1 : norm.tiles; }
+
+  DLOPS_DEVICE void read_parameters() {
     tile.read_owned(norm.weight, 1.f, weight);
     tile.read_owned(norm.bias, -0.f, bias);
   }
 
-  DLOPS_DEVICE float affine(float normalised, int owned) const {
-    return fused_multiply_add(normalised, weight[owned], bias[owned]);
+  // Keeps the stand-in for a missing channel out of a sum.
+  DLOPS_DEVICE float once(float term, int element) const {
+    return kLoneTile || tile.has_channel(Share::owner(element)) ? term : 0.f;
   }
 
-  // Turns each thread's sums for its positions into their means over all channels.
-  DLOPS_DEVICE void average(Table& table, float (&sums)[kUnroll]) const {
-    const u32 width = tile.walk.rows * kUnroll, first = tile.in_block() ? tile.row * kUnroll : 0;
-    block_barrier();  // the previous results have been read
-    DLOPS_UNROLL
-    for (int turn = 0; turn < kUnroll; ++turn) {
-      if (tile.in_block()) table[tile.column * width + first + turn] = sums[turn];
-    }
-    add_rows<Config::threads>(table, tile.walk.columns, width);
-    DLOPS_UNROLL
-    for (int turn = 0; turn < kUnroll; ++turn) sums[turn] = table[first + turn] * norm.per_channel;
+  DLOPS_DEVICE float affine(float normalised, int element) const {
+    return fused_multiply_add(normalised, weight[element % kChannels], bias[element % kChannels]);
   }
 
-  // Sweeps forwards. `read_x()` fills `xs` from the current tile.
-  template <class Read>
-  DLOPS_DEVICE void measure(Table& table, const Read& read_x) {
-    float squares[kUnroll] = {};
+  // Turns each thread's sums for its positions into their means over all channels. Calls must
+  // alternate between two tables, since a slow thread may still be reading the last one.
+  DLOPS_DEVICE Sums average(Sums* table, Sums sums) const {
+    if (tile.in_block()) table[tile.column * tile.walk.rows + tile.row] = sums;
+    add_rows<Config::threads>(table, tile.walk.columns, tile.walk.rows);
+    sums = table[tile.in_block() ? tile.row : 0];
+    DLOPS_UNROLL
+    for (int turn = 0; turn < kUnroll; ++turn) sums.of_turn[turn] *= norm.per_channel;
+    return sums;
+  }
+
+  // Finds rstd, and leaves the last tile in `x`. `read(step)` fills `xs` from the current tile, and
+  // `keep()` saves what else it filled, before it is called for the next step.
+  template <class Read, class Keep>
+  DLOPS_DEVICE void measure(Sums* table, u32 step, const Read& read, const Keep& keep,
+                            typename Share::Values& x) {
+    Sums squares{};
     DLOPS_NO_UNROLL
-    for (u32 index = 0; index < norm.tiles; ++index) {
-      tile.go_to_tile(index);
-      read_x();
+    for (u32 index = 0; index < tiles(); ++index) {
+      if constexpr (!kLoneTile) {
+        tile.go_to_tile(index);
+        read(step);
+      }
       DLOPS_UNROLL
-      for (int at = 0; at < kUnroll * kChannels; ++at) {
-        const float x = xs[at / kChannels][at % kChannels];
-        squares[at / kChannels] = fused_multiply_add(x, x, squares[at / kChannels]);
+      for (int at = 0; at < Share::kStepElements; ++at) {
+        x[at] = xs[at];
+        float& sum = squares.of_turn[at / kChannels];
+        const float counted = once(x[at], at);
+        sum = fused_multiply_add(counted, counted, sum);
       }
     }
-    average(table, squares);
+    keep();
+    if constexpr (!kLoneTile) read_parameters();
+    if (kLoneTile && step + 1 < tile.walk.steps) read(step + 1);
+    squares = average(table, squares);
     DLOPS_UNROLL
     for (int turn = 0; turn < kUnroll; ++turn) {
-      rstd[turn] = fast_reciprocal(square_root(squares[turn] + norm.eps));
+      rstd[turn] = fast_reciprocal(square_root(squares.of_turn[turn] + norm.eps));
     }
+  }
+
+  // Puts another tile of the same step in `x`.
+  template <class Read, class Keep>
+  DLOPS_DEVICE void revisit(u32 index, u32 step, const Read& read, const Keep& keep,
+                            typename Share::Values& x) {
+    tile.go_to_tile(index);
+    read(step);
+    read_parameters();
+    keep();
+    DLOPS_UNROLL
+    for (int at = 0; at < Share::kStepElements; ++at) x[at] = xs[at];
   }
 };
 
@@ -75,48 +112,49 @@ template <class Config>
 struct RmsNormalize {
   using Args = RmsArgs;
   using Step = PixelStep<Config>;
-  static constexpr int kChannels = Step::kChannels, kUnroll = Config::unroll;
+  using Share = Tile<Config>;
 
   struct Shared {
-    typename Step::Table table;
+    typename Step::Sums tables[2][Config::threads];
   };
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
     Step pixels(args.walk, args.norm);
-    auto& tile = pixels.tile;
-    const Sources sources(args.border, tile.frame);
+    Share& tile = pixels.tile;
+    const PaddedReader<Share> padded(tile, args.border);
+    if (padded.frame_is_zeros()) {
+      DLOPS_NO_UNROLL
+      for (u32 index = 0; index < pixels.tiles(); ++index) {
+        tile.go_to_tile(index);
+        padded.write_zeros(tile.cursor(args.out));
+      }
+      return;
+    }
+
+    u32 zeros = 0, zeros_read = 0;
+    const auto read = [&](u32 step) {
+      zeros_read = padded.read(tile.cursor(args.x, padded.frame()), step, pixels.xs);
+    };
+    const auto keep = [&] { zeros = zeros_read; };
+    if constexpr (Step::kLoneTile) {
+      read(0);
+      pixels.read_parameters();
+    }
     DLOPS_NO_UNROLL
     for (u32 step = 0; step < args.walk.steps; ++step) {
-      bool has_source[kUnroll] = {};
-      const auto read_x = [&] {
-        char* const x = tile.origin(args.x, sources.frame());
-        DLOPS_UNROLL
-        for (int turn = 0; turn < kUnroll; ++turn) {
-          const Position at = sources.of(tile.position(step, turn));
-          has_source[turn] = at.valid;
-          pixels.xs[turn] = tile.read(args.x, x, at);
-        }
-      };
-      pixels.measure(shared.table, read_x);
-
+      typename Share::Values values;
+      pixels.measure(shared.tables[step % 2], step, read, keep, values);
       DLOPS_NO_UNROLL
-      for (u32 index = args.norm.tiles; index-- > 0;) {
-        tile.go_to_tile(index);
-        if (index + 1 < args.norm.tiles) read_x();
-        pixels.read_parameters(step);
+      for (u32 index = pixels.tiles() - 1;; pixels.revisit(--index, step, read, keep, values)) {
         DLOPS_UNROLL
-        for (int turn = 0; turn < kUnroll; ++turn) {
-          float values[kChannels] = {};
-          if (has_source[turn]) {
-            DLOPS_UNROLL
-            for (int owned = 0; owned < kChannels; ++owned) {
-              values[owned] = pixels.affine(pixels.xs[turn][owned] * pixels.rstd[turn], owned);
-            }
-            activate_all(args.activation, values);
-          }
-          tile.write(args.out, tile.origin(args.out), tile.position(step, turn), values);
+        for (int at = 0; at < Share::kStepElements; ++at) {
+          values[at] = pixels.affine(values[at] * pixels.rstd[at / Share::kElements], at);
         }
+        activate_all(args.activation, values);
+        padded.clear(zeros, values);
+        tile.write_step(tile.cursor(args.out), step, values);
+        if (index == 0) break;
       }
     }
   }
@@ -127,15 +165,16 @@ template <class Config>
 struct RmsGradient {
   using Args = RmsGradientArgs;
   using Step = PixelStep<Config>;
-  static constexpr int kChannels = Step::kChannels, kUnroll = Config::unroll;
+  using Share = Tile<Config>;
+  static constexpr int kChannels = Share::kChannels;
 
   struct Shared {
-    typename Step::Table table;
+    typename Step::Sums squares[Config::threads], tilts[Config::threads];
     Pair sums[Config::threads * kChannels];
   };
 
   // Moves the threads' sums for the current tile into the block's partials.
-  DLOPS_DEVICE static void flush(const Args& args, Shared& shared, const Tile<Config>& tile,
+  DLOPS_DEVICE static void flush(const Args& args, Shared& shared, const Share& tile,
                                  Pair (&sums)[kChannels], bool first) {
     block_barrier();  // the previous tile's totals have been read
     tile.add_over_rows(shared.sums, sums);
@@ -151,62 +190,65 @@ struct RmsGradient {
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
     Step pixels(args.walk, args.norm);
-    auto& tile = pixels.tile;
-    const u32 tiles = args.norm.tiles;
+    Share& tile = pixels.tile;
+    typename Share::Raw dys;
+    typename Share::Values n, dz;
     Pair sums[kChannels] = {};
+    const auto read = [&](u32 step) {
+      tile.read_step(tile.cursor(args.x), step, pixels.xs);
+      tile.read_step(tile.cursor(args.dy), step, dys);
+    };
+    const auto keep = [&] {
+      DLOPS_UNROLL
+      for (int at = 0; at < Share::kStepElements; ++at) dz[at] = dys[at];
+    };
+    // From x and dy to the normalised x and dz.
+    const auto prepare = [&] {
+      typename Share::Values z;
+      DLOPS_UNROLL
+      for (int at = 0; at < Share::kStepElements; ++at) {
+        n[at] *= pixels.rstd[at / kChannels];
+        z[at] = pixels.affine(n[at], at);
+      }
+      undo_activation(args.activation, z, dz);
+    };
+    if constexpr (Step::kLoneTile) {
+      read(0);
+      pixels.read_parameters();
+    }
+
     DLOPS_NO_UNROLL
     for (u32 step = 0; step < args.walk.steps; ++step) {
-      typename Tile<Config>::Raw dys[kUnroll];
-      const auto read_both = [&] {
-        tile.read_step(args.x, tile.origin(args.x), step, pixels.xs);
-        tile.read_step(args.dy, tile.origin(args.dy), step, dys);
-      };
-      pixels.measure(shared.table, read_both);
-
-      // A backward sweep adds up, and then a forward one writes.
-      float n[kUnroll][kChannels], dz[kUnroll][kChannels], tilt[kUnroll] = {};
+      pixels.measure(shared.squares, step, read, keep, n);
+      typename Step::Sums tilt{};
       DLOPS_NO_UNROLL
-      for (u32 visit = 0; visit < 2 * tiles; ++visit) {
-        const bool adding = visit < tiles;
-        tile.go_to_tile(adding ? tiles - 1 - visit : visit - tiles);
-        if (visit == tiles) {
-          pixels.average(shared.table, tilt);
-        } else {
-          if (visit > 0) read_both();
-          pixels.read_parameters(step);
-          DLOPS_UNROLL
-          for (int turn = 0; turn < kUnroll; ++turn) {
-            // Without eps, the zeros that stand for a missing position have no finite rstd.
-            const float rstd = tile.position(step, turn).valid ? pixels.rstd[turn] : 0.f;
-            float z[kChannels];
-            DLOPS_UNROLL
-            for (int owned = 0; owned < kChannels; ++owned) {
-              n[turn][owned] = pixels.xs[turn][owned] * rstd;
-              z[owned] = pixels.affine(n[turn][owned], owned);
-              dz[turn][owned] = dys[turn][owned];
-            }
-            undo_activation(args.activation, z, dz[turn]);
-          }
-        }
+      for (u32 index = pixels.tiles() - 1;; pixels.revisit(--index, step, read, keep, n)) {
+        prepare();
+        tile.for_present(step, [&](int at) {
+          const float product = dz[at] * n[at];
+          sums[at % kChannels] = sums[at % kChannels] + Pair{dz[at], product};
+          tilt.of_turn[at / kChannels] += pixels.once(pixels.weight[at % kChannels] * product, at);
+        });
+        if constexpr (!Step::kLoneTile) flush(args, shared, tile, sums, step == 0);
+        if (index == 0) break;
+      }
+      tilt = pixels.average(shared.tilts, tilt);
+
+      DLOPS_NO_UNROLL
+      for (u32 index = 1;; ++index) {
         DLOPS_UNROLL
-        for (int turn = 0; turn < kUnroll; ++turn) {
-          float dx[kChannels];
-          DLOPS_UNROLL
-          for (int owned = 0; owned < kChannels; ++owned) {
-            const float scaled = pixels.weight[owned] * dz[turn][owned];
-            if (adding) {
-              sums[owned] = sums[owned] + Pair{dz[turn][owned], dz[turn][owned] * n[turn][owned]};
-              tilt[turn] += scaled * n[turn][owned];
-            }
-            dx[owned] = pixels.rstd[turn] * (scaled - n[turn][owned] * tilt[turn]);
-          }
-          if (!adding) tile.write(args.dx, tile.origin(args.dx), tile.position(step, turn), dx);
+        for (int at = 0; at < Share::kStepElements; ++at) {
+          const int turn = at / kChannels;
+          dz[at] = pixels.rstd[turn] *
+                   (pixels.weight[at % kChannels] * dz[at] - n[at] * tilt.of_turn[turn]);
         }
-        if (adding && (tiles > 1 || step + 1 == args.walk.steps)) {
-          flush(args, shared, tile, sums, tiles == 1 || step == 0);
-        }
+        tile.write_step(tile.cursor(args.dx), step, dz);
+        if (index == pixels.tiles()) break;
+        pixels.revisit(index, step, read, keep, n);
+        prepare();
       }
     }
+    if constexpr (Step::kLoneTile) flush(args, shared, tile, sums, true);
   }
 };
 

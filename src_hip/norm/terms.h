@@ -13,26 +13,6 @@ struct Terms {
   DLOPS_DEVICE float apply(float x) const { return fused_multiply_add(x - mean, scale, bias); }
 };
 
-// A value of any type as it was read. Converting it later lets several reads wait together.
-class Fetched {
- public:
-  DLOPS_DEVICE Fetched(const ChannelVector& vector, i64 index) : vector_(vector) {
-    if (vector.data == nullptr) return;
-    if (vector.dtype == DType::f32) word_ = static_cast<const f32*>(vector.data)[index];
-    if (vector.dtype != DType::f32) half_ = static_cast<const u16*>(vector.data)[index];
-  }
-
-  DLOPS_DEVICE float value_or(float if_absent) const {
-    const float half = vector_.dtype == DType::f16 ? to_float(f16{half_}) : to_float(bf16{half_});
-    return vector_.data == nullptr ? if_absent : vector_.dtype == DType::f32 ? word_ : half;
-  }
-
- private:
-  const ChannelVector& vector_;
-  float word_ = 0.f;
-  u16 half_ = 0;
-};
-
 struct ChannelTerms {
   Terms terms;
   float rstd;
@@ -40,10 +20,9 @@ struct ChannelTerms {
 
 DLOPS_DEVICE ChannelTerms terms_of(const Normalization& norm, u32 sample, u32 channel) {
   const u32 group = norm.group_width.divide(channel), parameter = norm.plane.divide(channel);
-  const Fetched mean(norm.mean, sample * norm.sample_stride + group * norm.mean.stride),
-      spread(norm.spread, sample * norm.sample_stride + group * norm.spread.stride),
-      weight(norm.weight, parameter * norm.weight.stride),
-      bias(norm.bias, parameter * norm.bias.stride);
+  const i64 offset = sample * norm.sample_stride;
+  const Fetched mean(norm.mean, group, offset), spread(norm.spread, group, offset);
+  const Fetched weight(norm.weight, parameter), bias(norm.bias, parameter);
   float rstd = spread.value_or(1.f);
   if (norm.spread_is_variance) rstd = reciprocal_root(rstd + norm.eps);
   // Adding -0 changes no value, not even a zero's sign.

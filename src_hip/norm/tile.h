@@ -10,7 +10,14 @@ struct Position {
   bool valid;
 };
 
-template <class Config>
+// A thread's channels of one slice of an image. Strides are in bytes.
+struct Cursor {
+  char* origin;
+  i64 row, pixel, owned_channel;
+};
+
+// A step is `kTurns` positions, which a thread reads together.
+template <class Config, int kTurns = Config::unroll>
 struct Tile {
   using T = typename Config::T;
   static constexpr Access kAccess = static_cast<Access>(Config::access);
@@ -18,16 +25,18 @@ struct Tile {
   static constexpr int kElements = Config::elements;  // at one position
   static constexpr int kChannels = kAccess == Access::pixels ? 1 : kElements;
   static constexpr int kPixels = kElements / kChannels;
+  static constexpr int kStepElements = kTurns * kElements;
   static constexpr bool kWritesVectors = kAccess != Access::strided;
   static constexpr bool kReadsVectors = kWritesVectors && kAccess != Access::transposing;
 
-  // A position's elements as they were read, so that waiting for them can be put off.
+  // A step's elements as they were read, so that waiting for them can be put off.
   struct Raw {
-    static constexpr int kWidth = kReadsVectors ? kElements : 1;
-    Vector<T, kWidth> part[kElements / kWidth];
+    static constexpr int kWidth = kReadsVectors ? kElements : 1, kParts = kElements / kWidth;
+    Vector<T, kWidth> part[kTurns * kParts] = {};
 
     DLOPS_DEVICE float operator[](int index) const { return part[index / kWidth][index % kWidth]; }
   };
+  using Values = float[kStepElements];
 
   const Walk& walk;
   u32 column, row;
@@ -45,7 +54,7 @@ struct Tile {
     chunk = walk.chunks.peel(block);
     frame = walk.frames.peel(block);
     batch = block;
-    first_position = chunk * walk.steps * Config::unroll * walk.rows + row;
+    first_position = chunk * walk.steps * kTurns * walk.rows + row;
   }
 
   DLOPS_DEVICE void go_to_tile(u32 index) {
@@ -53,8 +62,8 @@ struct Tile {
     end_position = in_block() && has_channel(0) ? walk.positions : 0;
   }
 
-  // Which of the thread's channels an element of a position belongs to.
-  DLOPS_DEVICE static constexpr int owner(int element) { return element / kPixels; }
+  // Which of the thread's channels an element of a step belongs to.
+  DLOPS_DEVICE static constexpr int owner(int element) { return element % kElements / kPixels; }
 
   // Counted from the tile's start. Single elements interleave, so that neighbours read neighbours.
   DLOPS_DEVICE u32 local_channel(int owned) const {
@@ -71,49 +80,72 @@ struct Tile {
   DLOPS_DEVICE u32 sample() const { return walk.slices_per_sample.divide(slice()); }
 
   DLOPS_DEVICE Position position(u32 step, int turn) const {
-    u32 index = first_position + (step * Config::unroll + turn) * walk.rows;
+    u32 index = first_position + (step * kTurns + turn) * walk.rows;
     const bool valid = index < end_position;
     const u32 pixel = walk.width.peel(index);
     return {index, pixel, valid};
   }
 
-  // The thread's first channel at the first position of a frame. Null for an absent image.
-  DLOPS_DEVICE char* origin(const Operand& image, u32 of_frame) const {
-    return image.data + (batch * image.batch + of_frame * image.frame +
-                         (tile_start + local_channel(0)) * image.channel);
+  DLOPS_DEVICE Cursor cursor(const Operand& image, u32 of_frame) const {
+    const i64 channel = tile_start + local_channel(0);
+    const i64 channel_step = kWritesVectors ? image.channel : image.channel * walk.columns;
+    return {image.data + (batch * image.batch + of_frame * image.frame + channel * image.channel),
+            image.row, image.pixel, channel_step};
   }
-  DLOPS_DEVICE char* origin(const Operand& image) const { return origin(image, frame); }
+  DLOPS_DEVICE Cursor cursor(const Operand& image) const { return cursor(image, frame); }
 
-  // Zeros where the position or a channel does not exist.
-  DLOPS_DEVICE Raw read(const Operand& image, char* origin, Position at) const {
-    Raw raw{};
-    DLOPS_UNROLL
-    for (int part = 0; part < kElements / Raw::kWidth; ++part) {
-      if (at.valid && (kWritesVectors || part == 0 || has_channel(part))) {
-        raw.part[part] = load_vector<Raw::kWidth>(address(image, origin, at, part));
-      }
-    }
-    return raw;
+  DLOPS_DEVICE static T* address(const Cursor& image, Position at, int owned) {
+    char* const position = image.origin + at.row * image.row + at.pixel * image.pixel;
+    return reinterpret_cast<T*>(position + owned * image.owned_channel);
   }
 
-  DLOPS_DEVICE void read_step(const Operand& image, char* origin, u32 step,
-                              Raw (&raws)[Config::unroll]) const {
-    DLOPS_UNROLL
-    for (int turn = 0; turn < Config::unroll; ++turn) {
-      raws[turn] = read(image, origin, position(step, turn));
-    }
-  }
-
-  DLOPS_DEVICE void write(const Operand& image, char* origin, Position at,
-                          const float (&values)[kElements]) const {
+  // Leaves `raw` as it is if the position does not exist. The first channel stands in for a
+  // missing one.
+  DLOPS_DEVICE void read(const Cursor& image, Position at, int turn, Raw& raw) const {
     if (!at.valid) return;
-    if constexpr (kWritesVectors) {
-      store_vector(address(image, origin, at, 0), Vector<T, kElements>::rounded(values));
-    } else {
+    DLOPS_UNROLL
+    for (int part = 0; part < Raw::kParts; ++part) {
+      const int owned = kWritesVectors || part == 0 || has_channel(part) ? part : 0;
+      raw.part[turn * Raw::kParts + part] = load_vector<Raw::kWidth>(address(image, at, owned));
+    }
+  }
+
+  DLOPS_DEVICE void read_step(const Cursor& image, u32 step, Raw& raw) const {
+    DLOPS_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) read(image, position(step, turn), turn, raw);
+  }
+
+  // Adds a step of an optional image. `spare` lends its registers.
+  DLOPS_DEVICE void add_step(const Operand& image, u32 step, Raw& spare, Values& values) const {
+    if (image.data == nullptr) return;
+    read_step(cursor(image), step, spare);
+    DLOPS_UNROLL
+    for (int at = 0; at < kStepElements; ++at) values[at] += spare[at];
+  }
+
+  DLOPS_DEVICE void write_step(const Cursor& image, u32 step, const Values& values) const {
+    constexpr int kWidth = kWritesVectors ? kElements : 1;
+    DLOPS_UNROLL
+    for (int first = 0; first < kStepElements; first += kWidth) {
+      float part[kWidth];
       DLOPS_UNROLL
-      for (int owned = 0; owned < kChannels; ++owned) {
-        if (has_channel(owned)) *address(image, origin, at, owned) = from_float<T>(values[owned]);
-      }
+      for (int index = 0; index < kWidth; ++index) part[index] = values[first + index];
+      const Position at = position(step, first / kElements);
+      const int owned = first % kElements;
+      T* const to = address(image, at, owned);
+      const auto rounded = Vector<T, kWidth>::rounded(part);
+      if (at.valid && (owned == 0 || has_channel(owned))) store_vector(to, rounded);
+    }
+  }
+
+  // Calls visit(element) for the elements of a step's positions that exist.
+  template <class Visit>
+  DLOPS_DEVICE void for_present(u32 step, const Visit& visit) const {
+    DLOPS_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (!position(step, turn).valid) continue;
+      DLOPS_UNROLL
+      for (int index = 0; index < kElements; ++index) visit(turn * kElements + index);
     }
   }
 
@@ -149,8 +181,7 @@ struct Tile {
   // Works out entry_of(channel) once in the block for each channel, and hands it to its owners.
   template <class Entry, class Make>
   DLOPS_DEVICE void share_out(Entry* table, Entry (&owned)[kChannels], const Make& entry_of) const {
-    DLOPS_NO_UNROLL
-    for (u32 local = thread_index(); local < channels_present(); local += kThreads) {
+    if (const u32 local = thread_index(); local < channels_present()) {
       table[local] = entry_of(tile_start + local);
     }
     take_owned(table, owned);
@@ -172,13 +203,6 @@ struct Tile {
     const u32 piece = walk.slices_per_sample.peel(sample) * walk.chunks.value + chunk;
     const i64 list = static_cast<i64>(sample) * walk.channels + tile_start + local;
     return partials.data[list * partials.pieces.value + piece];
-  }
-
- private:
-  DLOPS_DEVICE T* address(const Operand& image, char* origin, Position at, int owned) const {
-    const i64 channel_step = kWritesVectors ? image.channel : image.channel * walk.columns;
-    char* const position = origin + at.row * image.row + at.pixel * image.pixel;
-    return reinterpret_cast<T*>(position + owned * channel_step);
   }
 };
 

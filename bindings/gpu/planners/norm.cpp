@@ -38,7 +38,7 @@ void calculate_statistics(Builder& builder, const View& x, Scope scope, i64 grou
                           const StatisticsViews& out, const RunningStatistics& running = {}) {
   const Access access = access_of(builder);
   const Images images = arranged({x}, scope, access);
-  const Pass pass = plan_pass(builder, images);
+  const Pass pass = plan_pass(builder, images, "moments_unroll");
   const PartialSums moments(builder, images, pass);
   builder.launch("moments", grid_of(pass.walk.blocks), pass.seconds,
                  MomentsArgs{pass.walk, operand(images.views[0], access), moments.layout()},
@@ -47,7 +47,8 @@ void calculate_statistics(Builder& builder, const View& x, Scope scope, i64 grou
                    bound.moments.data = context.address<Pair>(moments.buffer);
                  });
   const i64 pixels = images.shape()[kH] * images.shape()[kW];
-  const i64 chunk_positions = pass.walk.steps * pass.walk.rows * builder.instance().knob("unroll");
+  const i64 chunk_positions =
+      pass.walk.steps * pass.walk.rows * builder.instance().knob("moments_unroll");
   add_statistics(builder, moments, pass, pixels, chunk_positions * (pixels / pass.walk.positions),
                  groups, out, running);
 }
@@ -98,7 +99,7 @@ void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
   const Pass pass = plan_pass(builder, images);
   const PartialSums sums(builder, images, pass);
   const auto launch = [&](const char* role, const View& dy, const View& residual, const View& out,
-                          Activation activation, Buffer group_means) {
+                          Activation activation, Buffer group_means, bool images_are_ready) {
     const View x = images.views[0];
     const GradientArgs args{pass.walk,
                             operand(x, access),
@@ -109,7 +110,8 @@ void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
                             activation,
                             sums.layout(),
                             nullptr,
-                            static_cast<u32>(norm.groups)};
+                            static_cast<u32>(norm.groups),
+                            images_are_ready};
     const double seconds = pass.seconds * Images{{x, dy, residual, out}}.bytes() / images.bytes();
     builder.launch(role, grid_of(pass.walk.blocks), seconds, args,
                    [=](GradientArgs& bound, const RunContext& context) {
@@ -125,14 +127,14 @@ void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
 
   const View &dy = images.views[1], &residual = images.views[2];
   const View &dresidual = images.views[3], &dx = images.views[4];
-  launch("gradient_sums", dy, residual, dresidual, norm.activation, {});
+  launch("gradient_sums", dy, residual, dresidual, norm.activation, {}, false);
   const Buffer group_means = add_gradient_totals(builder, sums, op.frozen_stats ? 0 : norm.groups,
                                                  norm.weight, op.dweight, op.dbias);
   // The residual's gradient is dz. Where it was stored exactly, it spares one image to read.
   if (dresidual && (norm.activation == Activation::none || norm.activation == Activation::relu)) {
-    launch("input_gradient", dresidual, {}, dx, Activation::none, group_means);
+    launch("input_gradient", dresidual, {}, dx, Activation::none, group_means, false);
   } else {
-    launch("input_gradient", dy, residual, dx, norm.activation, group_means);
+    launch("input_gradient", dy, residual, dx, norm.activation, group_means, true);
   }
 }
 

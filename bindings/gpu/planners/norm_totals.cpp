@@ -51,7 +51,9 @@ void add_statistics(Builder& builder, const PartialSums& moments, const Pass& pa
   args.group_width = group_width;
   args.chunk_elements = chunk_pixels;
   args.last_chunk_elements = slice_pixels - (pass.walk.chunks.value - 1) * chunk_pixels;
-  args.group_elements = group_width * moments.channel_elements;
+  const double elements = group_width * moments.channel_elements;
+  args.per_element = 1 / elements;
+  args.unbiasing = elements / std::max(elements - 1, 1.);
   args.eps = out.eps;
   args.sample_stride = out.sample_stride;
   args.momentum = running.momentum;
@@ -79,7 +81,7 @@ Buffer add_gradient_totals(Builder& builder, const PartialSums& sums, i64 groups
   args.channel_partials = Divisor::of(run);
   args.groups = Divisor::of(groups);
   args.group_width = group_width;
-  args.group_elements = group_width * sums.channel_elements;
+  args.per_element = 1. / std::max<i64>(group_width * sums.channel_elements, 1);
   const Buffer means =
       groups > 0 ? builder.scratch(sums.samples * groups * i64{sizeof(Pair)}) : Buffer{};
   builder.launch("gradient_totals", grid_of(args.blocks), seconds_for(builder, sums), args,

@@ -111,13 +111,13 @@ struct Work {
   i64 slices;  // without the frames of padding, which are soon written
   bool rows_adjacent;
 
-  Work(const Builder& builder, const Images& images) {
+  Work(const Builder& builder, const Images& images, const char* unroll_knob = "unroll") {
     const Instance& instance = builder.instance();
     const Access access = access_of(builder);
     const Extents& shape = images.shape();
     const i64 elements = instance.knob("elements");
     threads = instance.knob("threads");
-    unroll = instance.knob("unroll");
+    unroll = instance.knob(unroll_knob);
     slots = i64{builder.device().compute_units} * instance.knob("blocks");
     owned = access == Access::pixels ? 1 : elements;
     columns = ceil_div(shape[kC], owned);
@@ -193,9 +193,9 @@ Images arranged_with_padding(const View& x, const View& out, const Padding& padd
   return images;
 }
 
-Pass plan_pass(const Builder& builder, const Images& images) {
-  const Work work(builder, images);
-  const i64 max_columns = std::min(work.threads, kMaxTileChannels / work.owned);
+Pass plan_pass(const Builder& builder, const Images& images, const char* unroll_knob) {
+  const Work work(builder, images, unroll_knob);
+  const i64 max_columns = work.threads / work.owned;
   i64 limit = work.rows_adjacent ? 1 : builder.instance().knob("columns");
   // Wider blocks have fewer rows: each thread then has more positions to spread its set-up over.
   while (2 * limit <= max_columns && limit < work.columns) {
@@ -214,6 +214,9 @@ Pass plan_pass(const Builder& builder, const Images& images) {
 Pass plan_pixel_pass(const Builder& builder, const Images& images) {
   const Work work(builder, images);
   const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
+  if (access_of(builder) == Access::channels && work.columns > limit) {
+    fail(DLOPS_ERROR_UNSUPPORTED, "a block holds at most ", limit * work.owned, " channels");
+  }
   const i64 columns = even_part(work.columns, limit);
   return divide(builder, images, work, columns, work.threads / columns, 1);
 }
@@ -244,14 +247,13 @@ Operand operand(const View& image, Access access) {
 }
 
 Border border_of(const View& x, const Padding& padding, Access access) {
-  Border border{};
-  for (int axis = 0; axis < 3; ++axis) {
-    border.before[axis] = static_cast<i32>(padding.before[axis]);
-    border.extent[axis] = static_cast<i32>(x.shape[kD + axis]);
-    border.mode[axis] = padding.mode[axis];
-  }
-  if (access == Access::pixels) border.extent[2] = x.shape[kW] / vector_elements(x);
-  return border;
+  const auto along = [&](int axis, i64 unit = 1) {
+    const PadMode mode = padding.mode[axis - kD];
+    return PaddedAxis{static_cast<u32>(padding.before[axis - kD]),
+                      static_cast<u32>(x.shape[axis] / unit),
+                      mode == PadMode::zeros ? -1 : mode == PadMode::reflect};
+  };
+  return {along(kD), along(kH), along(kW, access == Access::pixels ? vector_elements(x) : 1)};
 }
 
 WritableVector writable(const View& vector, const RunContext& context) {

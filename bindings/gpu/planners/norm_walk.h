@@ -38,7 +38,7 @@ struct Pass {
 };
 
 // A block for each tile of channels and chunk of positions.
-Pass plan_pass(const Builder& builder, const Images& images);
+Pass plan_pass(const Builder& builder, const Images& images, const char* unroll_knob = "unroll");
 
 // A block for each chunk of positions, with all their channels. Its columns depend on the channels
 // alone, so that a pixel's sum does not depend on the image around it.
