@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dlops import resources
 from dlops.codegen import compilers
 from dlops.codegen.cache import Cache
 from dlops.codegen.elf import Elf
@@ -78,6 +79,16 @@ def compiled(config, arch, dtype):
     return unit, compilers.assembly(unit, target.compiled_as, CACHE)
 
 
+def resources_of(config, arch):
+    """The figures of a config's float16 kernel, with its entry and its listing."""
+    unit, listing = compiled(config, arch, "float16")
+    (instance,) = unit.instances()
+    entry = instance.entries[0]
+    image = compilers.code_object(unit, TARGETS[arch], listing, CACHE)
+    launch = {"symbol": instance.symbol(entry), "threads": entry.threads}
+    return resources.in_image(image, TARGETS[arch], launch), entry, listing
+
+
 def largest_config(kind, arch, dtype):
     """The shipped instance that serves large dense layers."""
     sets = [s for s in shipped() if TARGETS[arch].family in s.families and dtype in s.dtypes]
@@ -85,21 +96,21 @@ def largest_config(kind, arch, dtype):
     return max(configs, key=lambda config: config.tile_m * config.tile_n)
 
 
-_MULTIPLIES = re.compile(r"v_(wmma|mfma|dot2|(pk_|dual_)?fmac?_f32)")
+_MULTIPLIES = re.compile(r"v_(wmma|mfma|dot2)")
 # Waits and hints take no issue slot of the vector unit.
 _HINTS = re.compile(r"s_(wait|delay_alu|clause|nop)")
 
 
 @dataclass(frozen=True)
 class MainLoop:
-    """The mnemonics of the first loop that multiplies, rotated so that its loads come first."""
+    """The mnemonics of a float16 kernel's main loop, rotated so that its loads come first."""
 
     step: list  # the block that holds the multiplies: it runs at every step
     whole: list  # with the blocks that run only when the tap changes
 
     @classmethod
-    def of(cls, config, arch, dtype):
-        listing = compiled(config, arch, dtype)[1].read_text()
+    def of(cls, config, arch):
+        listing = compiled(config, arch, "float16")[1].read_text()
         function = listing.split("_conv:", 1)[1].split(".Lfunc_end")[0]
         blocks = re.split(r"^(?=\.LBB\w+:|; %bb\.)", function, flags=re.MULTILINE)
 
@@ -141,12 +152,14 @@ class MainLoop:
 
 
 def main():
-    print("| target | kernel | multiplies | under loads | global loads | LDS | vector | scalar |")
-    print("|---" * 8 + "|")
+    counted = "multiplies | under loads | loads | LDS | vector | scalar"
+    print(f"| target | instance | {counted} | VGPRs | LDS KB | waves |")
+    print("|---" * 11 + "|")
     for arch in FAMILY_TARGETS:
         for kind in (Igemm, IgemmBackwardWeight):
             config = largest_config(kind, arch, "float16")
-            loop = MainLoop.of(config, arch, "float16")
+            loop = MainLoop.of(config, arch)
+            found, _, _ = resources_of(config, arch)
             figures = (
                 loop.multiplies,
                 loop.multiplies_under_loads,
@@ -154,6 +167,9 @@ def main():
                 len(loop.matching("ds_")),
                 loop.other_vector_instructions,
                 loop.scalar_instructions,
+                found.vgprs,
+                found.lds_bytes // 1024,
+                found.occupancy,
             )
             print(f"| {arch} | `{config.label()}` | {' | '.join(map(str, figures))} |")
 

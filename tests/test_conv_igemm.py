@@ -1,13 +1,18 @@
 """What is particular to the portable implicit GEMM: split launches, LDS banks and its knobs."""
 
+import dataclasses
+import os
 import re
+from random import Random
 
 import host_model
 import numpy as np
 import pytest
 from conv_cases import DIRECTIONS, Call, Case
+from support import DTYPES
 
 import dlops
+from dlops import jit
 from dlops.kernelsets import TARGETS, KernelSet
 from dlops.kernelsets.igemm_config import Igemm, IgemmBackwardWeight
 
@@ -125,3 +130,41 @@ def test_taps_that_meet_only_the_borders_zeros_are_skipped(model):
 def test_impossible_knobs_are_refused_with_the_reason(config, arch, dtype, reason):
     (objection,) = KernelSet("bad", (config,), (TARGETS[arch].family,), (dtype,)).objections()
     assert re.search(reason, objection)
+
+
+def random_config(kind, family, dtype, random):
+    """Small tiles, so that none is short of registers."""
+    choices = {
+        "tile_m": (16, 32, 48, 64, 96),
+        "tile_n": (16, 32, 48, 64, 96),
+        "tile_k": (8, 16, 32, 64),
+        "waves_m": (1, 2, 4),
+        "waves_n": (1, 2, 4),
+        "matrix": (0, 16, 32),
+        "stages": (1, 2, 3),
+        "async_copy": (False, True),
+        "prefetch": (False, True),
+        "vector": (0, 2, 4),
+        "flat": (False, True),
+    }
+    while True:
+        config = kind(**{name: random.choice(values) for name, values in choices.items()})
+        if not KernelSet("random", (config,), (family,), (dtype,)).objections():
+            threads = config.entries(family, dtype)[0].threads
+            if (config.tile_m + config.tile_n) * config.tile_k <= 32 * threads:
+                return config
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DLOPS_KNOB_SEEDS", "2"))))
+def test_any_knobs_that_are_not_refused_give_right_results(model, monkeypatch, tmp_path, seed):
+    monkeypatch.setenv("DLOPS_CACHE_DIR", str(tmp_path))
+    random = Random(f"{model.arch} {seed}")
+    kind, dtype = (Igemm, IgemmBackwardWeight)[seed % 2], random.choice(list(DTYPES))
+    config = random_config(kind, model.family, dtype, random)
+    algorithm = "igemm" if kind is Igemm else "igemm_backward_weight"
+    table = {"algorithm": algorithm, "dtypes": dtype, **dataclasses.asdict(config)}
+    host_model.add_kernel_sets(*(item.kernel_set for item in jit.read(table, targets=model.arch)))
+    (kernel,) = jit.declare(table, targets=model.arch)
+    case = Case(taps=(2, 2), channels=72, filters=104, bias=True, residual=True)
+    for op in config.ops():
+        Call(case, op, dtype).run(model, kernel=kernel)

@@ -56,17 +56,8 @@ def test_no_kernel_spills_or_loses_a_wave_to_its_registers(arch):
     assert not faults, "\n".join(faults)
 
 
-def resources_of(config, arch):
-    unit, listing = isa.compiled(config, arch, "float16")
-    (instance,) = unit.instances()
-    entry = instance.entries[0]
-    image = code_object(unit, TARGETS[arch], listing, isa.CACHE)
-    launch = {"symbol": instance.symbol(entry), "threads": entry.threads}
-    return resources.in_image(image, TARGETS[arch], launch), entry, listing
-
-
 def test_a_tile_too_large_for_its_registers_is_caught():
-    found, entry, _ = resources_of(IgemmBackwardWeight(128, 128, 16, blocks=7), "gfx1102")
+    found, entry, _ = isa.resources_of(IgemmBackwardWeight(128, 128, 16, blocks=7), "gfx1102")
     faults = faults_of(found, entry, TARGETS["gfx1102"].family)
     assert any("scratch" in fault for fault in faults)
     assert any("spilled" in fault for fault in faults)
@@ -74,7 +65,7 @@ def test_a_tile_too_large_for_its_registers_is_caught():
 
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942", "gfx950"])
 def test_the_figures_agree_with_the_compilers_own(arch):
-    found, _, listing = resources_of(isa.largest_config(Igemm, arch, "float16"), arch)
+    found, _, listing = isa.resources_of(isa.largest_config(Igemm, arch, "float16"), arch)
     comments = dict(re.findall(r"^; (\w+): (\d+)", listing.read_text(), re.MULTILINE))
     assert found.vgprs == int(comments.get("TotalNumVgprs", comments["NumVgprs"]))
     assert found.sgprs == int(comments["TotalNumSgprs"])
@@ -119,7 +110,7 @@ def test_a_missing_matrix_instruction_is_caught():
 @pytest.mark.parametrize("arch", isa.FAMILY_TARGETS)
 def test_the_dense_main_loop_is_lean(arch, kind):
     config = isa.largest_config(kind, arch, "float16")
-    loop = isa.MainLoop.of(config, arch, "float16")
+    loop = isa.MainLoop.of(config, arch)
     multiply = isa.multiply_of(TARGETS[arch].family, "float16", config.matrix)
     assert len(loop.matching(multiply.mnemonic)) == isa.multiplies_per_step(config, multiply)
 
