@@ -92,7 +92,8 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise InvalidTypeError("NumPy holds bfloat16 through ml_dtypes: pip install it") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 class DtypeCodes(dict[Any, int]):

@@ -24,6 +24,7 @@ CALLS = {
     "conv1d": ([(2, 8, 9), (8, 4, 3), CHANNELS], {"groups": 2, "padding": "same"}),
     "conv2d": ([IMAGE, WEIGHT, CHANNELS], {"padding": 1, "residual": IMAGE, **SILU}),
     "conv3d": ([VIDEO, (8, 8, 2, 3, 3)], {"padding": 1, "padding_mode": "replicate"}),
+    "fused_conv": ([IMAGE, WEIGHT], {"padding": 1, "depth_to_space": 2, **SILU}),
     "conv_transpose": ([IMAGE, WEIGHT, CHANNELS], {"stride": 2, "output_padding": 1}),
     "conv_backward_data": ([IMAGE, WEIGHT, list(IMAGE)], {"padding": 1}),
     "conv_backward_weight": ([IMAGE, IMAGE, list(WEIGHT)], {"padding": 1}),

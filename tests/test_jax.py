@@ -3,7 +3,7 @@
 import matrix
 import numpy as np
 import pytest
-from conftest import REAL_VENDORS
+from conftest import REAL
 from gradient_cases import CASES, Case
 from support import assert_close
 
@@ -16,7 +16,7 @@ jnp = jax.numpy
 X = np.random.default_rng(0).standard_normal((2, 4, 5)).astype(np.float32)
 
 
-@pytest.fixture(params=["cpu", *[pytest.param("gpu", marks=pytest.mark.gpu)][: len(REAL_VENDORS)]])
+@pytest.fixture(params=["cpu", *REAL])
 def place(request):
     with jax.default_device(jax.devices(request.param)[0]):
         yield request.param
@@ -113,6 +113,42 @@ def test_an_array_cannot_be_another_frameworks_out():
     with pytest.raises(dlops.InvalidValueError, match="read-only"):
         dlops.rms_norm(X, out=out)
     assert not out.any()
+
+
+def test_a_flax_model_trains_as_on_flaxs_own_layers(place):
+    nn = pytest.importorskip("flax.linen")
+
+    class Stock(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(8, (3, 3), precision="highest", name="conv")(x)
+            return nn.silu(nn.GroupNorm(2, epsilon=1e-5, name="norm")(x))
+
+    class Ours(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            conv, norm = (self.get_variable("params", name) for name in ("conv", "norm"))
+            x = dlops.conv(
+                x, conv["kernel"], conv["bias"], padding="same", layout="NHWC", weight_layout="HWIO"
+            )
+            return dlops.group_norm(
+                x, 2, norm["scale"], norm["bias"], activation="silu", layout="NHWC"
+            )
+
+    x = jax.random.normal(jax.random.key(0), (4, 6, 6, 8))
+
+    def losses(model):
+        def step(params, _):
+            loss, grads = jax.value_and_grad(lambda p: jnp.square(model.apply(p, x) - x).mean())(
+                params
+            )
+            return jax.tree.map(lambda p, g: p - 0.5 * g, params, grads), loss
+
+        return np.asarray(jax.lax.scan(step, Stock().init(jax.random.key(1), x), length=20)[1])
+
+    ours = losses(Ours())
+    np.testing.assert_allclose(ours, losses(Stock()), rtol=1e-3)
+    assert ours[-1] < ours[0] / 2
 
 
 def test_an_empty_batch():

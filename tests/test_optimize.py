@@ -4,7 +4,7 @@ import copy
 import pickle
 
 import pytest
-from conftest import REAL_VENDORS
+from conftest import REAL
 from support import import_timm
 
 torch = pytest.importorskip("torch")
@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from dlops.torch import optimize, report  # noqa: E402
 
 
-@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)][: len(REAL_VENDORS)]])
+@pytest.fixture(params=["cpu", *REAL])
 def place(request):
-    return request.param
+    return request.param.replace("rocm", "cuda")
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import matrix
 import numpy as np
 import pytest
-from conftest import REAL_VENDORS
+from conftest import REAL
 from gradient_cases import CASES, Case
 from support import assert_close
 
@@ -16,9 +16,9 @@ F = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
 
-@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)][: len(REAL_VENDORS)]])
+@pytest.fixture(params=["cpu", *REAL])
 def place(request):
-    return request.param
+    return request.param.replace("rocm", "cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_gradients(name, place):
 def test_opcheck(op, channels_last):
     from dlops.torch import library
 
-    differentiable = "backward" not in op or op.startswith("conv")
+    differentiable = op != "fused_conv" and ("backward" not in op or op.startswith("conv"))
     arguments = matrix.host_arguments(op, view="channels-last" if channels_last else "dense")
     args, kwargs = matrix.convert(
         lambda x: torch.from_numpy(x).requires_grad_(differentiable and "stats" not in op),
@@ -75,23 +75,23 @@ def block(x, weight, scale, running_mean, running_var):
     return dlops.batch_norm_training(y, running_mean=running_mean, running_var=running_var)[0]
 
 
-def block_step(function, size):
+def block_step(function, size, place):
     torch.manual_seed(size)
     shapes = [(size, 4, size + 3, size + 4), (4, 4, 3, 3), (4,)]
-    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    running = [torch.zeros(4), torch.ones(4)]
+    inputs = [torch.randn(shape, device=place, requires_grad=True) for shape in shapes]
+    running = [torch.zeros(4, device=place), torch.ones(4, device=place)]
     y = function(*inputs, *running)
     return y, *running, *torch.autograd.grad(y.sin().sum(), inputs)
 
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", True), ("inductor", False)])
-def test_compile_has_no_graph_break_and_agrees(backend, dynamic):
+def test_compile_has_no_graph_break_and_agrees(backend, dynamic, place):
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, backend=backend, dynamic=dynamic)
     for size in (5, 7) if dynamic else (5,):
         with torch.compiler.set_stance("fail_on_recompile" if size == 7 else "default"):
-            actual = block_step(compiled, size)
-        torch.testing.assert_close(actual, block_step(block, size))
+            actual = block_step(compiled, size, place)
+        torch.testing.assert_close(actual, block_step(block, size, place))
 
 
 def test_the_first_use_may_be_inside_compile(run_python):
@@ -161,6 +161,12 @@ def test_per_sample_gradients_with_torch_func():
         return torch.func.vmap(gradient, (None, 0))(weight, xs)
 
     torch.testing.assert_close(per_sample(dlops.conv1d), per_sample(F.conv1d))
+
+
+def test_constants_inside_torch_func():
+    constant = torch.randn(3, 2, 7)
+    gradient = torch.func.grad(lambda scale: (scale * dlops.rms_norm(constant)).sum())
+    assert torch.equal(gradient(torch.ones(3, 2, 7)), dlops.rms_norm(constant))
 
 
 def test_a_gradient_is_never_dropped_silently():

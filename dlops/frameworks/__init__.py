@@ -1,6 +1,5 @@
 """One adapter for each framework. A framework is imported only once its tensor has been seen."""
 
-import functools
 import importlib
 
 from dlops.frameworks.base import Adapter
@@ -26,7 +25,6 @@ def _module_of(tensor_type: type) -> str:
     return "foreign"
 
 
-@functools.cache
 def adapter_for(tensor_type: type) -> Adapter:
     adapter: Adapter = importlib.import_module(f"{__name__}.{_module_of(tensor_type)}").ADAPTER
     return adapter.for_type(tensor_type)

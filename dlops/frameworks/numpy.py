@@ -19,7 +19,7 @@ def _allocation(array: Any) -> tuple[int, int]:
         owner = owner.base
     if not isinstance(owner, np.ndarray):
         try:  # bytes or an mmap, but not another library's capsule
-            whole = owner.obj if isinstance(owner, memoryview) else owner
+            whole: Any = owner.obj if isinstance(owner, memoryview) else owner
             owner = np.frombuffer(whole, np.uint8)
         except (TypeError, ValueError, BufferError):
             return 0, 0
@@ -45,7 +45,8 @@ class NumPyAdapter(Adapter):
 
     def allocator(self, view: View) -> Callable[[], Any]:
         strides = None if 0 in view.shape else view.strides
-        return partial(np.ndarray, view.shape, numpy_dtype(view.dtype), strides=strides)
+        constructor: Any = np.ndarray
+        return partial(constructor, view.shape, numpy_dtype(view.dtype), strides=strides)
 
     def address(self, result: Any) -> int:
         return result.ctypes.data  # type: ignore[no-any-return]

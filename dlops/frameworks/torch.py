@@ -5,7 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 
 from dlops import _core
@@ -22,7 +27,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 def is_tracing() -> bool:
-    return _len_torch_dispatch_stack() > 0 or _is_tracing()
+    return _len_torch_dispatch_stack() > 0 or _is_tracing() or _are_functorch_transforms_active()
 
 
 def is_forward_ad_enabled() -> bool:
@@ -35,6 +40,7 @@ def _intercepts() -> bool:
         _is_any_autocast_enabled()
         or _len_torch_dispatch_stack() > 0
         or _is_tracing()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
 

@@ -1,6 +1,7 @@
 """One op as one XLA custom call. bindings/python/xla.cpp is the other side."""
 
 import json
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,8 +28,8 @@ def register() -> None:
 def device_of(array: Any) -> Any:
     """Where an array is. For a traced one, where JAX runs a program unless told otherwise."""
     if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-        return min(array.sharding.addressable_devices, key=lambda device: device.id)
-    default = jax.config.jax_default_device
+        return min(array.sharding.addressable_devices, key=operator.attrgetter("id"))
+    default = jax.default_device.value
     return default if hasattr(default, "platform") else jax.local_devices(backend=default)[0]
 
 

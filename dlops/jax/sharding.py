@@ -46,7 +46,7 @@ def over_explicit_axes(op: Op, run: Run, settings: Settings, inputs: Sequence[An
         for x, spec in zip(inputs, in_specs, strict=True)
     ]
     out_specs = [_spec(axis, split) for axis in axes.results]
-    return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*placed)  # type: ignore[no-any-return]
+    return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*placed)
 
 
 def over_automatic_axes(op: Op, run: Run, settings: Settings, inputs: Sequence[Any]) -> list[Any]:
@@ -71,10 +71,10 @@ def over_automatic_axes(op: Op, run: Run, settings: Settings, inputs: Sequence[A
         local = _summing(run, settings, axes, split)
         return mesh, local, [placed(axis) for axis in axes.results], tuple(operands)
 
-    function: Any = custom_partitioning(lambda *inputs: run(settings, inputs))  # type: ignore[no-untyped-call]
+    function: Any = custom_partitioning(lambda *inputs: run(settings, inputs))
     results = jax.eval_shape(lambda *inputs: run(settings, inputs), *inputs)
     function.def_partition(partition, **_rule(axes, batch, inputs, results))
-    return function(*inputs)  # type: ignore[no-any-return]
+    return list(function(*inputs))
 
 
 def _devices_along(mesh: Any, names: Any) -> int:
@@ -82,7 +82,7 @@ def _devices_along(mesh: Any, names: Any) -> int:
 
 
 def _spec(axis: int | None, split: Any) -> PartitionSpec:
-    return PartitionSpec(*(() if axis is None else (*[None] * axis, split)))  # type: ignore[no-untyped-call]
+    return PartitionSpec(*(() if axis is None else (*[None] * axis, split)))
 
 
 def _summing(run: Run, settings: Settings, axes: BatchAxes, split: Any) -> Callable[..., list[Any]]:

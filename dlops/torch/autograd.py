@@ -47,10 +47,10 @@ class _Glue:
         return dy * gate * (1 + z * (1 - gate))
 
 
-def _remember(ctx: Any, arguments: tuple[Any, ...], output: Any) -> None:
-    _, ctx.op, ctx.settings, *inputs = arguments
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, ctx.op, ctx.settings, *tensors = inputs
     results = output if isinstance(output, tuple) else (output,)
-    saved = gradients.saved_for_backward(ctx.op, ctx.settings, inputs, results)
+    saved = gradients.saved_for_backward(ctx.op, ctx.settings, tensors, results)
     ctx.names = tuple(saved)
     ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
@@ -103,5 +103,5 @@ def is_needed(op: Op, inputs: Sequence[Any]) -> bool:
 
 
 def apply(forward: Forward, op: Op, settings: Settings, inputs: Sequence[Any]) -> Any:
-    function = _Transformable if torch._C._are_functorch_transforms_active() else Dlops
-    return function.apply(forward, op, settings, *inputs)  # type: ignore[no-untyped-call]
+    function: Any = _Transformable if torch._C._are_functorch_transforms_active() else Dlops
+    return function.apply(forward, op, settings, *inputs)

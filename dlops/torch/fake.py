@@ -81,4 +81,4 @@ def _empty(
     op: Op, like: Any, shape: Sequence[Any], order: Sequence[int], dtype: Any = None
 ) -> torch.Tensor:
     order = (0, 2, 3, 4, 1) if op.channels_last else order
-    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+    return torch.empty_permuted(shape, tuple(order), dtype=dtype or like.dtype, device=like.device)

@@ -29,7 +29,7 @@ class _Root(nn.Module):
         results = self.module.forward(*[x] * len(required))
         # A result that leaves the module has one more reader.
         returned: list[fx.Proxy] = []
-        fx.node.map_aggregate(results, lambda y: isinstance(y, fx.Proxy) and returned.append(y))  # type: ignore[func-returns-value]
+        fx.node.map_aggregate(results, lambda y: isinstance(y, fx.Proxy) and returned.append(y))
         x.tracer.create_proxy("call_function", tuple, (returned,), {})
 
 

@@ -77,7 +77,7 @@ def optimize(module: Module, *, fuse: bool = True, channels_last: bool = True) -
             _store_channels_last(child)
         if plan.redirects or plan.fused or plan.reshapes:
             child._dlops_plan = plan  # type: ignore[assignment]
-            child.__class__ = _optimized_class(type(child))
+            child.__class__ = _optimized_class(type(child))  # type: ignore[arg-type]
     return module
 
 
@@ -159,7 +159,7 @@ def _optimized_class(cls: Any) -> Any:
         return _forward(cls.forward, self, args, kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (cls,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _new_instance, (cls,), self.__getstate__()
 
     members = {"forward": forward, "__reduce_ex__": reduce, "__module__": cls.__module__}
     return type(cls)(cls.__name__, (cls,), members)

@@ -27,7 +27,7 @@ class Redirect(TorchFunctionMode):
     """The methods have the signatures of the functions that they replace."""
 
     def __init__(self, to_channels_last: bool, defers: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.to_channels_last, self.defers = to_channels_last, defers
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
