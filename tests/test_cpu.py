@@ -1,7 +1,9 @@
 """The CPU back end: each instruction set, on problems large enough to be cut into many tiles."""
 
 import math
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -285,3 +287,18 @@ def test_16_bit_values_convert_exactly(kernel, name):
             scaled = dlops.batch_norm(every, zero, one, one * factor, eps=0, kernel=kernel)
             expected = (every.astype(np.float32) * factor).astype(every.dtype)
             np.testing.assert_array_equal(scaled.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no transparent huge pages"
+)
+def test_a_large_torch_result_asks_for_huge_pages():
+    torch = pytest.importorskip("torch")
+    result = dlops.rms_norm(torch.ones(1, 1, 1).expand(1, 8, 1 << 20), eps=0)
+    assert (result == 1).all()
+    middle = result.data_ptr() + result.nbytes // 2
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    (flags,) = [text for low, high, text in mappings if int(low, 16) <= middle < int(high, 16)]
+    assert "hg" in flags.split()

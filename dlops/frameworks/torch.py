@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from dlops import _core
 from dlops.errors import InvalidTypeError, UnsupportedError
+from dlops.frameworks import huge_pages
 from dlops.frameworks.base import Adapter, Reading, ScratchAllocator
 from dlops.ops.table import Op, Options
 from dlops.views import CPU, CUDA, DTYPE_CODES, ROCM, Device, View, name_of_code
@@ -61,6 +62,11 @@ def _torch_device(device: Device) -> torch.device:
     return torch.device("cpu") if device[0] == CPU else torch.device("cuda", device[1])
 
 
+def _on_huge_pages(result: torch.Tensor) -> torch.Tensor:
+    huge_pages.request(result.data_ptr(), result.nbytes)
+    return result
+
+
 class TorchAdapter(Adapter):
     def __init__(self) -> None:
         self.intercepts = _intercepts
@@ -101,6 +107,8 @@ class TorchAdapter(Adapter):
         # empty_like parses the fewest arguments, and so takes half the time of empty_strided.
         template = torch.empty_strided(view.shape, view.element_strides, dtype=dtype, device=device)
         template.untyped_storage().resize_(0)
+        if view.device_type == CPU and view.span()[1] >= huge_pages.SMALLEST_BYTES:
+            return lambda: _on_huge_pages(torch.empty_like(template))
         return partial(torch.empty_like, template)
 
     def scratch_allocator(self, device: Device) -> ScratchAllocator:
