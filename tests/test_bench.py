@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from support import import_timm
 
 import dlops
 from dlops.bench import targets, workloads
@@ -15,7 +16,7 @@ from dlops.cli import main
 
 torch = pytest.importorskip("torch")
 
-from dlops.bench import machine, norms  # noqa: E402 (they import torch)
+from dlops.bench import machine, models, norms  # noqa: E402 (they import torch)
 
 TINY = ("--rows", "resnet/tiny")
 
@@ -80,6 +81,29 @@ def test_every_section_on_the_gpu(capsys):
     report = check_every_section(capsys, "cuda")
     assert report["machine"]["name"] == torch.cuda.get_device_name()
     assert report["rows"][0]["ours"]["portable"]["kernel"].startswith("igemm")
+
+
+@pytest.mark.parametrize(
+    ("section", "rows", "package"),
+    [
+        ("training", "resnet50", "timm"),
+        ("training", "convnext", "timm"),
+        ("optimized-decode", "*", "diffusers"),
+        ("jax-grad", "*3*", "jax"),
+    ],
+)
+def test_the_frameworks_sections(capsys, monkeypatch, section, rows, package):
+    import_timm() if package == "timm" else pytest.importorskip(package)
+    monkeypatch.setitem(models._IMAGES, "cpu", (4, 32))
+    monkeypatch.setitem(models._DECODED_SIDE, "cpu", 32)
+    monkeypatch.setattr(models, "_VAE_WIDTHS", (32, 32, 64, 64))
+    monkeypatch.setattr(models, "_STEPS_A_SAMPLE", 1)
+    status, report = bench(capsys, section, "--rows", rows)
+    assert status == 0, report["rows"]
+    for row in report["rows"]:
+        (peer,) = row["peers"].values()
+        assert min(peer["seconds"], row["ours"][DLOPS]["seconds"]) > 0
+        assert 0 < row["ours"][DLOPS]["error"] < 3e-2
 
 
 def test_a_failure_or_a_wrong_result_loses_only_its_own_row(capsys, monkeypatch):

@@ -17,7 +17,7 @@ from .workloads import ConvShape, conv_workloads, for_cpu, held_out_workloads
 _INSTANCE_BUDGET_SHARE = 0.25
 
 
-def _peer(direction: str, shape: ConvShape, *tensors: torch.Tensor) -> Any:
+def torch_conv(direction: str, shape: ConvShape, *tensors: torch.Tensor) -> Any:
     x, weight, dy = tensors
     no_output_padding = [0] * len(shape.size)
     geometry = (shape.stride, shape.pad, shape.dilation, False, no_output_padding, shape.groups)
@@ -55,7 +55,7 @@ def _fill(session: Session, shape: ConvShape, sections: set[str], row: Row) -> N
     plan = dlops.explain(op, *arguments, **shape.geometry)
     row.scratch_bytes, row.copies = plan.workspace_bytes, list(plan.copies)
     serving = [c for c in dlops.candidates(op, *arguments, **shape.geometry) if not c.declined]
-    expected = session.reference(lambda: _peer(direction, shape, *precise(x, weight, dy)))
+    expected = session.reference(lambda: torch_conv(direction, shape, *precise(x, weight, dy)))
 
     row.ours[DLOPS] = Timing(kernel=plan.kernel)
     entries = [(row.ours[DLOPS], ours())]
@@ -66,7 +66,7 @@ def _fill(session: Session, shape: ConvShape, sections: set[str], row: Row) -> N
             entries.append((row.ours[PORTABLE], ours(best)))
     if sections & {"conv", "portable"}:
         peer = row.peers[machine.conv_peer] = Timing()
-        entries.insert(0, (peer, lambda: _peer(direction, shape, x, weight, dy)))
+        entries.insert(0, (peer, lambda: torch_conv(direction, shape, x, weight, dy)))
         session.race(entries, expected, session.options.budget)
     if "instances" in sections:
         row.instances = {

@@ -98,6 +98,19 @@ class Machine:
         calls = max(1, min(_MOST_CALLS, int(self._sample_seconds / max(seconds, 1e-9))))
         return Sampler(self._repeated(call, calls), calls, calls * seconds)
 
+    def eager_sampler(
+        self, call: Call, calls: int, wait: Callable[[Any], Any] = lambda result: None
+    ) -> Sampler:
+        """Without a graph, so the host's time counts. `wait` ends work that torch cannot see."""
+
+        def run() -> None:
+            self.synchronize()  # or the host would get ahead during the sample before
+            for _ in range(calls - 1):
+                call()
+            wait(call())
+
+        return Sampler(run, calls, *self._clock([run]))
+
     def race(self, samplers: Sequence[Sampler], budget: float) -> list[float]:
         """Each one's median seconds per call, from about `budget` seconds of samples.
 

@@ -12,6 +12,9 @@ SECTIONS = {
     "group-norm": "GroupNorm + SiLU + pad against torch.compile and comfy-kitchen",
     "group-norm-backward": "the gradient of GroupNorm + SiLU against torch.compile",
     "batch-norm": "BatchNorm training, forward and backward, in both memory orders",
+    "training": "ResNet-50, ResNeXt-50 and ConvNeXt-T steps after optimize, against eager torch",
+    "optimized-decode": "diffusers' AutoencoderKL.decode after optimize, against eager torch",
+    "jax-grad": "jit(grad) of the grouped suite against lax.conv_general_dilated",
     "host": "host time per call, from torch and CuPy",
     "import": "import dlops and the first convolution, in a new process",
 }

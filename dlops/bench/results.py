@@ -31,6 +31,7 @@ class Row:
     floor: float | None = None
     ours: dict[str, Timing] = field(default_factory=dict)
     peers: dict[str, Timing] = field(default_factory=dict)
+    beside: dict[str, Timing] = field(default_factory=dict)  # shown, but no target's peer
     instances: dict[str, Timing] = field(default_factory=dict)
     scratch_bytes: int | None = None
     copies: list[str] = field(default_factory=list)
@@ -41,7 +42,7 @@ class Row:
         return f"{self.name} {self.variant}".strip()
 
     def failures(self) -> list[str]:
-        timings = self.ours | self.peers | self.instances
+        timings = self.ours | self.peers | self.beside | self.instances
         found = [f"{name}: {timing.failure}" for name, timing in timings.items() if timing.failure]
         return [self.failure, *found] if self.failure else found
 
@@ -95,7 +96,7 @@ class Report:
         try:
             saved = json.loads(path.read_text(encoding="utf-8-sig"))
             for row in saved["rows"]:
-                for side in ("ours", "peers", "instances"):
+                for side in row.keys() & {"ours", "peers", "beside", "instances"}:
                     row[side] = {name: Timing(**timing) for name, timing in row[side].items()}
             return cls(saved["machine"], [Row(**row) for row in saved["rows"]], saved["caveats"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from . import conv, host, norms
+from . import conv, host, jax_grad, models, norms
 from .machine import machine_for
 from .options import CPU_SECTIONS, SECTIONS, Options
 from .results import Report
@@ -17,6 +17,9 @@ _RUNNERS: dict[str, Callable[[Session], None]] = {
     "group-norm": norms.group_norm,
     "group-norm-backward": norms.group_norm_backward,
     "batch-norm": norms.batch_norm,
+    "training": models.training,
+    "optimized-decode": models.optimized_decode,
+    "jax-grad": jax_grad.grouped,
     "host": host.call_time,
     "import": host.first_call,
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,9 @@ def _describe(error: Exception) -> str:
 
 
 def _outputs(result: Any) -> list[torch.Tensor]:
-    return list(result) if isinstance(result, tuple | list) else [result]
+    """Another framework's results are copied, because a check overwrites them."""
+    results = result if isinstance(result, tuple | list) else [result]
+    return [r if isinstance(r, torch.Tensor) else torch.from_dlpack(r).clone() for r in results]
 
 
 def precise(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -56,6 +59,12 @@ class Session:
             for pattern in self.options.rows
             for part in (name, *name.split("/"))
         )
+
+    def has(self, package: str) -> bool:
+        """If the package is missing, the report says so."""
+        if importlib.util.find_spec(package) is None:
+            self.report.caveats[package] = f"rows that need {package} were not measured: install it"
+        return package not in self.report.caveats
 
     @contextlib.contextmanager
     def _guard(self, subject: Row | Timing) -> Iterator[None]:
@@ -88,20 +97,32 @@ class Session:
         finally:
             torch.backends.cudnn.benchmark = tuning
 
-    def race(self, entries: Entries, expected: list[torch.Tensor], budget: float) -> None:
+    def race(
+        self,
+        entries: Entries,
+        expected: list[torch.Tensor],
+        budget: float,
+        sampler: Callable[[Call], Sampler] | None = None,
+        tolerance: float | None = None,
+    ) -> None:
         """Checks each contender against `expected`, then times those that pass, interleaved."""
         passed: list[tuple[Timing, Sampler]] = []
         for timing, call in entries:
             with self._guard(timing):
-                self._check(timing, _outputs(call()), expected)
+                self._check(timing, _outputs(call()), expected, tolerance)
                 if not timing.failure:
-                    passed.append((timing, self.machine.sampler(call)))
-        times = self.machine.race([sampler for _, sampler in passed], budget)
+                    passed.append((timing, (sampler or self.machine.sampler)(call)))
+        times = self.machine.race([samples for _, samples in passed], budget)
         for (timing, _), seconds in zip(passed, times, strict=True):
             timing.seconds = seconds
 
     @staticmethod
-    def _check(timing: Timing, results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
+    def _check(
+        timing: Timing,
+        results: list[torch.Tensor],
+        expected: list[torch.Tensor],
+        tolerance: float | None,
+    ) -> None:
         errors = []
         for at, (result, _) in enumerate(zip(results, expected, strict=True)):
             if result.shape != expected[at].shape:
@@ -117,5 +138,5 @@ class Session:
             timing.failure = "wrong result: it holds NaN or infinity"
             return
         timing.error = max(errors)
-        if timing.error > _WRONG_BEYOND[results[0].dtype]:
+        if timing.error > (tolerance or _WRONG_BEYOND[results[0].dtype]):
             timing.failure = f"wrong result: relative error {timing.error:.1e}"

@@ -109,6 +109,11 @@ _GPU_TARGETS = [
     Target(
         "BatchNorm, channels-first: speed-up", "batch-norm", "channels-first", "geomean", ">=", 1.5
     ),
+    Target("ResNet-50 step: speed-up", "training", "resnet50 eager", "lowest", ">=", 1.1),
+    Target("ResNeXt-50 step: speed-up", "training", "resnext50 eager", "lowest", ">=", 1.15),
+    Target("ConvNeXt-T step: speed-up", "training", "convnext eager", "lowest", ">=", 1.15),
+    Target("AutoencoderKL after optimize: speed-up", "optimized-decode", "", "lowest", ">=", 3),
+    Target("JAX jit(grad), grouped: speed-up", "jax-grad", "", "geomean", ">=", 2),
     _host("torch", DLOPS),
     _host("CuPy", CUPY),
     Target(

@@ -54,7 +54,8 @@ def _print_start(report: Report) -> None:
 def _remarks(row: Row) -> str:
     remarks = [row.ours.get(DLOPS, Timing()).kernel or ""]
     if row.section != "conv":
-        remarks += [f"{name} {format_seconds(peer.seconds)}" for name, peer in row.peers.items()]
+        others = row.peers | row.beside
+        remarks += [f"{name} {format_seconds(other.seconds)}" for name, other in others.items()]
     remarks += [
         f"{name} {format_seconds(timing.seconds)} = {format_figure(row.speedup(name), '.2f')}x "
         f"{timing.kernel or ''}".strip()
