@@ -24,13 +24,16 @@ bool storable(const View& dweight) { return dweight.vectors_along(kC, 2 * size_o
 // results repeat.
 void choose_splits(const ConvBackwardWeight& conv, const Instance& instance, const Device& device,
                    Launch& launch) {
-  constexpr double kStartCycles = 1500;
+  constexpr double kStartCycles = 1500, kRereadShare = 0.1;
   constexpr i64 kMostWaves = 8;
   Args& args = launch.args;
   const double multiply = 2.0 * instance.knob("columns") * instance.knob("column_groups") *
                           instance.knob("tile_filters") / kBlockChannels;
   const double step = step_cycles(multiply, line_overfetch(conv.x) * args.stage_bytes);
   const double store = 5 * multiply;
+  // Blocks that read the same pixels drift apart, and then each fetches them from memory.
+  const double read = conv.x.bytes() * (1 + kRereadShare * (args.filter_tiles.value - 1)) +
+                      conv.dy.bytes() * (1 + kRereadShare * (args.column_tiles.value - 1));
   const i64 requested = std::min<i64>(conv.split_k, args.steps);
   const i64 most = std::clamp<i64>(kMostWaves * device.compute_units / launch.tiles, 1, args.steps);
   for (i64 splits = requested ? requested : 1; splits <= (requested ? requested : most); ++splits) {
@@ -39,7 +42,7 @@ void choose_splits(const ConvBackwardWeight& conv, const Instance& instance, con
                           clock_factor(launch.tiles * splits, waves * device.compute_units);
     const bool has_partials = splits > 1 || !storable(conv.dweight);
     const double written = has_partials ? 4.0 * splits * conv.dweight.elements() : 0;
-    const double seconds = launch_seconds(device, cycles, conv.x.bytes() + conv.dy.bytes() + written);
+    const double seconds = launch_seconds(device, cycles, read + written);
     const double partials_seconds =
         has_partials ? 2e-6 + reduce_partials_seconds(device, splits, conv.dweight.elements()) : 0;
     if (args.splits == 0 || seconds + partials_seconds < launch.seconds + launch.partials_seconds) {
