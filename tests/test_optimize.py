@@ -101,6 +101,15 @@ def test_a_step_matches_stock_torch(training, options, place):
     assert_same_step(Net().train(training), images(), place, **options)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "options", [{"momentum": None}, {"track_running_stats": False}, {"affine": False}]
+)
+def test_unusual_batch_norms(options, training):
+    net = nn.Sequential(nn.Conv1d(3, 4, 2), nn.BatchNorm1d(4, **options), nn.SiLU())
+    assert_same_step(net.train(training), torch.randn(3, 3, 5))
+
+
 def test_no_conv_norm_or_fused_activation_is_left_to_torch():
     stock, ours = ops_of(Net(), images()), ops_of(optimize(Net()), images())
     for name in ("convolution", "native_batch_norm", "native_group_norm", "relu", "gelu"):

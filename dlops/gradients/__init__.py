@@ -3,6 +3,7 @@
 Only an op's first result is differentiable. Statistics, as results or as arguments, are constants.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 
 from dlops.dispatch import Array
@@ -35,21 +36,23 @@ def saved_for_backward(
 ) -> Saved:
     """The tensors that the op's rule reads. Holding others would waste memory, and would forbid
     writing to them in place."""
+    tensors = (*inputs, *results)
+    slots = _saved_slots(op, settings.get("activation"))
+    return {name: tensors[slot] for name, slot in slots if tensors[slot] is not None}
+
+
+@functools.cache
+def _saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
     if op.kind not in _RULES:
-        return {}
-    saved = dict(zip(op.inputs, inputs, strict=True))
-    activation = settings.get("activation")
-    unused = {"running_mean", "running_var"}
+        return []
+    names = set(op.inputs) - set(op.mutates)
     if op.kind == "conv" and activation == "relu":
-        saved["out"] = results[0]
-        unused |= {"bias", "residual"}
-    elif op.kind.startswith("conv") and activation is None:
-        unused |= {"bias", "residual"}
+        names = names - {"bias", "residual"} | {"out"}
     elif activation is None:
-        unused.add("residual")
+        names -= {"bias", "residual"} if op.kind.startswith("conv") else {"residual"}
     if op.kind == "batch_norm_training":
-        saved["mean"], saved["rstd"] = results[1:]
-    return {name: x for name, x in saved.items() if x is not None and name not in unused}
+        names |= {"mean", "rstd"}
+    return [(name, slot) for slot, name in enumerate(op.inputs + op.results) if name in names]
 
 
 def backward(

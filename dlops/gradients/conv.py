@@ -1,5 +1,7 @@
 """Gradients of the convolutions. They are convolutions themselves, so any order works."""
 
+from typing import Any
+
 from dlops import shapes
 from dlops.dispatch import Array
 from dlops.gradients.glue import Gradients, Pad, Step, Upsample, window
@@ -15,6 +17,15 @@ class _Prologue:
     def __init__(self, step: Step) -> None:
         settings, x, weight = step.settings, step.saved["x"], step.saved["weight"]
         self.glue, self.history = step.glue, step.saved.get("history")
+        # The history joins after the maps of the time axis, and passes through the others.
+        self.of_time: list[Pad | Upsample] = []
+        self.of_space: list[Pad | Upsample] = []
+        self.padding: Any = settings["padding"]
+        if self.history is None and {*settings["upsample"], *settings["padding_mode"]} == {
+            1,
+            "zeros",
+        }:
+            return
         layout, weight_layout = _layouts(step)
         letters = shapes.spatial_axes(layout)
         axes, factors = [layout.index(letter) for letter in letters], settings["upsample"]
@@ -28,15 +39,13 @@ class _Prologue:
         )
         if self.history is not None:
             self.padding[0] = (0, self.padding[0][1])
-        # The history joins after the maps of the time axis, and passes through the others.
-        self.of_time: list[Pad | Upsample] = []
-        self.of_space: list[Pad | Upsample] = []
         for index, (axis, mode) in enumerate(zip(axes, settings["padding_mode"], strict=True)):
             maps = self.of_space if index else self.of_time
             if factors[index] > 1:
                 maps.append(Upsample(self.glue, axis, factors[index]))
             if mode != "zeros" and any(self.padding[index]):
-                maps.append(Pad(self.glue, axis, *self.padding[index], mode))
+                before, after = self.padding[index]
+                maps.append(Pad(self.glue, axis, before, after, mode))
                 self.padding[index] = (0, 0)
 
     def apply(self, x: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dlops import dispatch
 from dlops.dispatch import Array
@@ -26,8 +26,7 @@ class Glue(Protocol):
         """`z` is the activation's input. For "relu" its result does as well."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     settings: Settings  # of the forward op
     saved: Saved
     dy: Array

@@ -80,7 +80,7 @@ class Op:
         return settings
 
     def pack(self, settings: Settings) -> Options:
-        return tuple(settings[name] for name in self.options)
+        return tuple(map(settings.__getitem__, self.options))
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return self.inputs or ("stats",) * count

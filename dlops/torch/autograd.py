@@ -1,14 +1,15 @@
 """Connects `dlops.gradients` to torch's autograd."""
 
-import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from dlops import gradients
+from dlops import _core, gradients
 from dlops.frameworks.torch import is_forward_ad_enabled
-from dlops.ops.table import Op, Settings
+from dlops.ops.table import Op, Options, Settings
 
 Forward = Callable[[Op, Settings, tuple[Any, ...]], Any]
 
@@ -47,41 +48,61 @@ class _Glue:
         return dy * gate * (1 + z * (1 - gate))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, ctx.op, ctx.settings, *tensors = inputs
+_GLUE = _Glue()
+
+
+def _remember(ctx: Any, op: Op, settings: Settings, inputs: Sequence[Any], output: Any) -> None:
     results = output if isinstance(output, tuple) else (output,)
-    saved = gradients.saved_for_backward(ctx.op, ctx.settings, tensors, results)
-    ctx.names = tuple(saved)
+    saved = gradients.saved_for_backward(op, settings, inputs, results)
+    ctx.call = op, settings, tuple(saved)
     ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
-    if ctx.op.kind == "batch_norm_training":
+    if op.kind == "batch_norm_training":
         ctx.mark_non_differentiable(*results[1:])
 
 
 def _backward(ctx: Any, dy: Any, *others: Any) -> tuple[Any, ...]:
-    op = ctx.op
+    op, settings, names = ctx.call
+    needs = ctx.needs_input_grad
     if dy is None and all(other is None for other in others):
-        return (None,) * (3 + len(op.inputs))
-    saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    wanted = {name for name, need in zip(op.inputs, ctx.needs_input_grad[3:], strict=True) if need}
-    # The saved tensors already have the types that autocast gave the forward op.
-    is_autocasting = torch._C._is_any_autocast_enabled()
-    with torch._C._DisableAutocast() if is_autocasting else contextlib.nullcontext():
-        return (None,) * 3 + tuple(gradients.backward(op, ctx.settings, saved, dy, wanted, _Glue()))
+        return (None,) * len(needs)
+    if torch._C._is_any_autocast_enabled():  # the saved tensors already have the forward op's types
+        with torch._C._DisableAutocast():
+            return _backward(ctx, dy, *others)
+    saved = dict(zip(names, ctx.saved_tensors, strict=True))
+    leading = len(needs) - len(op.inputs)
+    wanted = set(itertools.compress(op.inputs, needs[leading:]))
+    return (*[None] * leading, *gradients.backward(op, settings, saved, dy, wanted, _GLUE))
+
+
+@functools.lru_cache(maxsize=1024)
+def _settle(op: Op, options: Options, first_ndim: int, second_ndim: int | None) -> Settings:
+    return op.settle(options, (first_ndim, second_ndim))
 
 
 class Dlops(torch.autograd.Function):
+    """Runs the op directly, on plain tensors."""
+
     @staticmethod
-    def forward(ctx: Any, forward: Forward, op: Op, settings: Settings, *inputs: Any) -> Any:
-        output = forward(op, settings, inputs)
-        _remember(ctx, (forward, op, settings, *inputs), output)
+    def forward(ctx: Any, op: Op, options: Options, *inputs: Any) -> Any:
+        output = _core.run(op, inputs, options, None, None, False)  # which checks the options
+        ndims = inputs[0].ndim, inputs[1].ndim if "weight_layout" in op.options else None
+        try:
+            settings = _settle(op, options, *ndims)
+        except TypeError:  # an option is a list
+            settings = op.settle(options, ndims)
+        _remember(ctx, op, settings, inputs, output)
         return output
 
     backward = staticmethod(_backward)
 
 
-class _Transformable(torch.autograd.Function):
-    """The form that `torch.func` needs. It costs more host time, so other calls avoid it."""
+# Function.apply only adds what `torch.func` needs.
+apply_eagerly: Any = super(torch.autograd.Function, Dlops).apply
+
+
+class DispatchedDlops(torch.autograd.Function):
+    """Runs the op through `forward`, where a tracer, a subclass or `torch.func` can see it."""
 
     generate_vmap_rule = True
 
@@ -89,19 +110,23 @@ class _Transformable(torch.autograd.Function):
     def forward(forward: Forward, op: Op, settings: Settings, *inputs: Any) -> Any:
         return forward(op, settings, inputs)
 
-    setup_context = staticmethod(_remember)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _, op, settings, *tensors = inputs
+        _remember(ctx, op, settings, tensors, output)
+
     backward = staticmethod(_backward)
 
 
 def is_needed(op: Op, inputs: Sequence[Any]) -> bool:
     if gradients.is_constant(op):
         return False
-    # A Function refuses a tangent, which a plain call would silently drop.
-    return is_forward_ad_enabled() or (
-        torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
-    )
+    if torch.is_grad_enabled():
+        for x in inputs:
+            if getattr(x, "requires_grad", False):
+                return True
+    return is_forward_ad_enabled()  # a Function refuses a tangent, which a plain call would drop
 
 
 def apply(forward: Forward, op: Op, settings: Settings, inputs: Sequence[Any]) -> Any:
-    function: Any = _Transformable if torch._C._are_functorch_transforms_active() else Dlops
-    return function.apply(forward, op, settings, *inputs)
+    return DispatchedDlops.apply(forward, op, settings, *inputs)  # type: ignore[no-untyped-call]

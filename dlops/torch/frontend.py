@@ -1,6 +1,5 @@
 """Calls that need more of torch than its memory: autocast, autograd, tracing and subclasses."""
 
-import functools
 from typing import Any
 
 import torch
@@ -12,17 +11,23 @@ from dlops.ops.table import OPS, Op, Options, Settings
 from dlops.torch import autograd, library
 
 _AUTOCAST_OPS = ("conv", "conv_transpose")
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PLAIN_OR_ABSENT = frozenset((*PLAIN_TYPES, type(None)))
 
 
 def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: int | None) -> Any:
-    outs = out if isinstance(out, tuple) else (out,)
-    written = (*outs, *(inputs[op.inputs.index(name)] for name in op.mutates))
-    _check_writable(op, written)
+    if out is not None or op.mutates:
+        _check_writable(op, (*_as_tuple(out), *(inputs[op.inputs.index(n)] for n in op.mutates)))
     if out is None and torch._C._is_any_autocast_enabled():
         inputs = _autocast(op, inputs)
-    inputs = tuple(x.resolve_neg() if _is_negated(x) else x for x in inputs)
     differentiable = autograd.is_needed(op, inputs)
-    traced = is_tracing() or any(map(_needs_dispatcher, (*inputs, *outs)))
+    # An eager training step, which is kept short: a deep net is otherwise bound by the host.
+    is_plain = out is None and stream is None and _PLAIN_OR_ABSENT.issuperset(map(type, inputs))
+    if differentiable and is_plain and not is_tracing():
+        return autograd.apply_eagerly(op, options, *inputs)
+
+    inputs = tuple(x.resolve_neg() if _is_negated(x) else x for x in inputs)
+    traced = is_tracing() or any(map(_needs_dispatcher, (*inputs, *_as_tuple(out))))
     if not (differentiable or traced):
         with torch.no_grad():  # statistics are constants, whatever they are taken of
             return _core.run(op, inputs, options, out, stream, False)
@@ -32,11 +37,10 @@ def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: in
     if differentiable and out is not None:
         raise InvalidValueError(f"{op.name}: {reason}; drop out=, or call it in torch.no_grad()")
     settings = _settle(op, options, inputs)
-    forward = library.invoke if traced else _run
     # The tracer of torch.jit records an op, but cannot export a Function around it.
     if differentiable and not torch._C._is_tracing():
-        return autograd.apply(forward, op, settings, inputs)
-    results = forward(op, settings, inputs)
+        return autograd.apply(library.invoke, op, settings, inputs)
+    results = library.invoke(op, settings, inputs)
     return results if out is None else _deliver(op, results, out)
 
 
@@ -46,8 +50,8 @@ def call_in_graph(name: str, inputs: tuple[Any, ...], options: Options, out: Any
     return call(OPS[name], inputs, options, out, None)
 
 
-def _run(op: Op, settings: Settings, inputs: tuple[Any, ...]) -> Any:
-    return _core.run(op, inputs, op.pack(settings), None, None, False)
+def _as_tuple(out: Any) -> tuple[Any, ...]:
+    return out if isinstance(out, tuple) else (out,)
 
 
 def _is_negated(x: Any) -> bool:
@@ -89,38 +93,29 @@ def _autocast(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     first = inputs[0]
     if not isinstance(first, torch.Tensor) or first.is_meta:
         return inputs
-    if not torch.is_autocast_enabled(first.device.type):
+    device_type = first.device.type
+    if not torch.is_autocast_enabled(device_type):
         return inputs
     if op.kind in _AUTOCAST_OPS:
-        dtype, names = torch.get_autocast_dtype(first.device.type), op.inputs
+        dtype, names = torch.get_autocast_dtype(device_type), op.inputs
     else:
         dtype, names = first.dtype, ("residual", "history")
-    eligible = (torch.float32, torch.float16, torch.bfloat16)
-    return tuple(
-        x.to(dtype) if name in names and isinstance(x, torch.Tensor) and x.dtype in eligible else x
-        for name, x in zip(op.input_names(len(inputs)), inputs, strict=True)
-    )
+    cast = list(inputs)
+    for slot, (name, x) in enumerate(zip(op.inputs, inputs, strict=False)):
+        if x is not None and name in names and isinstance(x, torch.Tensor):
+            cast[slot] = x.to(dtype) if x.dtype != dtype and x.dtype in _AUTOCAST_TYPES else x
+    return tuple(cast)
 
 
 def _settle(op: Op, options: Options, inputs: tuple[Any, ...]) -> Settings:
     """`Op.settle`, except that a shape may stay symbolic."""
     ndims = tuple(None if x is None else x.ndim for x in inputs)
-    try:
-        return _settle_plain(op, options, ndims, repr(options))
-    except TypeError:  # a list, a symbolic size or a wrong type
-        pass
     given, name = dict(zip(op.options, options, strict=True)), library.shape_option(op)
     shape = given[name] if name else None
     if isinstance(shape, tuple | list) and any(isinstance(size, torch.SymInt) for size in shape):
         stand_in = _concrete(op.pack({**given, str(name): (1,) * len(shape)}))
         return {**op.settle(stand_in, ndims), str(name): tuple(shape)}
     return op.settle(_concrete(options), ndims)
-
-
-@functools.lru_cache(maxsize=1024)
-def _settle_plain(op: Op, options: Options, ndims: tuple[int | None, ...], _text: str) -> Settings:
-    """`_text` tells apart the options that compare equal, such as 1 and 1.0."""
-    return op.settle(options, ndims)
 
 
 def _concrete(value: Any) -> Any:

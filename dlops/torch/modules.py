@@ -4,7 +4,6 @@ A module keeps its parameters, hooks and `forward`. It becomes an instance of a 
 class, which runs that `forward` with torch's conv and norm functions redirected.
 """
 
-import contextlib
 import copy
 import functools
 from contextvars import ContextVar
@@ -169,24 +168,30 @@ def _forward(original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str
     plan = getattr(module, "_dlops_plan", None)
     if plan is None:  # such as a slice of a Sequential
         return original(module, *args, **kwargs)
+    if plan.reshapes:
+        with ViewAsReshape():
+            return _run(plan, original, module, args, kwargs)
+    return _run(plan, original, module, args, kwargs)
+
+
+def _run(plan: _Plan, original: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # The compiler cannot follow a Deferred, and fuses what comes after a norm by itself.
-    may_defer = not torch.compiler.is_compiling() and not (plan.fused and _is_observed(module))
-    with ViewAsReshape() if plan.reshapes else contextlib.nullcontext():
-        if plan.redirects:
-            defers = may_defer and (fusion.ITSELF in plan.fused or module in _DEFERRING.get())
-            with Redirect(plan.to_channels_last, defers):
-                result = original(module, *args, **kwargs)
-            if not plan.fused:
-                return result
-        elif not (may_defer and plan.fused):
-            return original(module, *args, **kwargs)
-        else:
-            token = _DEFERRING.set(tuple(map(module._modules.get, plan.fused)))
-            try:
-                result = original(module, *args, **kwargs)
-            finally:
-                _DEFERRING.reset(token)
-    return result.value() if isinstance(result, Deferred) else result
+    is_eager = not torch.compiler.is_compiling()
+    fuses = is_eager and plan.fused and not _is_observed(module)
+    if plan.redirects:
+        defers = bool(fuses and fusion.ITSELF in plan.fused) or (
+            is_eager and module in _DEFERRING.get()
+        )
+        result = Redirect(plan.to_channels_last, defers).run(original, module, args, kwargs)
+    elif fuses:
+        token = _DEFERRING.set(tuple(map(module._modules.get, plan.fused)))
+        try:
+            result = original(module, *args, **kwargs)
+        finally:
+            _DEFERRING.reset(token)
+    else:
+        return original(module, *args, **kwargs)
+    return result.value() if fuses and isinstance(result, Deferred) else result
 
 
 def _is_observed(parent: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import dlops
@@ -20,7 +21,7 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 
 def _per_axis(value: Any) -> Any:
     """torch lets a sequence of one stand for every axis."""
-    return value[0] if isinstance(value, tuple | list) and len(value) == 1 else value
+    return value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value
 
 
 class Redirect(TorchFunctionMode):
@@ -109,6 +110,29 @@ class Redirect(TorchFunctionMode):
 
         return Deferred(norm, input, takes_residual=True) if self.defers else norm()
 
+    def stock_conv(self, module: Any, input: Any) -> Any:
+        weight, bias = module.weight, module.bias
+        geometry = module.stride, module.padding, module.dilation, module.groups
+        return self.conv(input, weight, bias, *geometry)
+
+    def stock_group_norm(self, module: Any, input: Any) -> Any:
+        return self.group_norm(input, module.num_groups, module.weight, module.bias, module.eps)
+
+    def stock_batch_norm(self, module: Any, input: Any) -> Any:
+        module._check_input_dim(input)
+        if module.training:
+            module.num_batches_tracked.add_(1)
+        tensors = module.running_mean, module.running_var, module.weight, module.bias
+        return self.batch_norm(input, *tensors, module.training, module.momentum, module.eps)
+
+    def run(self, forward: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs a module's `forward`. torch's own, in their usual form, skip the mode's cost."""
+        shortcut, is_usual = _SHORTCUTS.get(forward, (None, None))
+        if shortcut and is_usual(module) and len(args) == 1 and type(args[0]) is torch.Tensor:
+            return shortcut(self, module, args[0])
+        with self:
+            return forward(module, *args, **kwargs)
+
     def _image(self, x: Any, weight: Any) -> Any:
         return channels_last(x) if self.to_channels_last and x.ndim == weight.ndim else x
 
@@ -120,6 +144,27 @@ _REPLACEMENTS: dict[Any, Any] = {
     ),
     F.group_norm: Redirect.group_norm,
     F.batch_norm: Redirect.batch_norm,
+}
+
+
+def _is_usual_conv(module: Any) -> bool:
+    stock = (nn.Conv1d._conv_forward, nn.Conv2d._conv_forward, nn.Conv3d._conv_forward)
+    return module.padding_mode == "zeros" and type(module)._conv_forward in stock
+
+
+def _is_usual_batch_norm(module: Any) -> bool:
+    return bool(module.track_running_stats and module.momentum is not None) and (
+        module._buffers.get("num_batches_tracked") is not None
+    )
+
+
+_SHORTCUTS: dict[Any, tuple[Any, Any]] = {
+    **dict.fromkeys(
+        (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward),
+        (Redirect.stock_conv, _is_usual_conv),
+    ),
+    nn.GroupNorm.forward: (Redirect.stock_group_norm, lambda module: True),
+    nn.BatchNorm2d.forward: (Redirect.stock_batch_norm, _is_usual_batch_norm),  # of every rank
 }
 
 
