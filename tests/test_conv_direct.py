@@ -16,6 +16,7 @@ INSTANCES = [
     pytest.param(kernel_set, config, id=config.label())
     for kernel_set in direct.KERNEL_SETS
     for config in kernel_set.configs
+    if isinstance(config, direct.Direct)
 ]
 ALGORITHMS = ("depthwise", "grouped", "few_inputs", "few_outputs")
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
@@ -83,6 +84,26 @@ def test_random_layers_match_the_reference(gpu, kernel_set, config):
             call = Call(random_case(config, op, rng), op, dtype)
             kernel = f"{config.label()}_{SHORT_DTYPE[dtype]}"
             call.run(gpu, call.arguments(gpu, "crop"), kernel=kernel)
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vector", [1, 4])
+def test_narrow_groups_take_any_geometry(gpu, vector, dtype, op):
+    rng = np.random.default_rng(zlib.crc32(f"{vector}{dtype}{op}{gpu.arch}".encode()))
+    for rank in (1, 2, 2, 3):
+        taps, stride, dilation = (tuple(rng.integers(1, top, rank).tolist()) for top in (7, 4, 3))
+        size = tuple(((np.array(taps) - 1) * dilation + rng.integers(3, 8, rank)).tolist())
+        channels, filters = rng.integers(1, 6, 2).tolist() if vector == 1 else (1, 1)
+        groups = vector * int(rng.choice([2, 7, 67] if rank < 3 else [2]))
+        padding = [tuple(pair) for pair in rng.integers(0, 3, (rank, 2)).tolist()]
+        case = Case(size, taps, 2, channels, filters, groups, stride, padding, dilation)
+        if op == "conv":
+            mode = str(rng.choice(["zeros", "reflect", "replicate"]))
+            case = case.but(padding_mode=mode, bias=True, residual=rank != 2, activation="silu")
+        call = Call(case, op, dtype)
+        view = "channels_first" if rank == 3 else "crop"
+        call.run(gpu, call.arguments(gpu, view), kernel=f"narrow_v{vector}_{SHORT_DTYPE[dtype]}")
 
 
 @pytest.mark.parametrize("op", DIRECTIONS)

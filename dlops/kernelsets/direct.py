@@ -194,6 +194,33 @@ class FewOutputs(Direct):
         return WAVES // self.waves_across * self.rows
 
 
+@dataclass(frozen=True)
+class Narrow(Config):
+    """Any filter. A thread takes `vector` filters of 4 columns; more than one only if depthwise."""
+
+    algorithm = "narrow"
+    header = "conv/direct/narrow.h"
+    THREADS: ClassVar[int] = 256
+    TAPS_AT_ONCE: ClassVar[int] = 4  # of a gradient
+
+    vector: int
+
+    def ops(self) -> tuple[str, ...]:
+        return ("conv", "conv_backward_data", "conv_backward_weight")
+
+    def label(self) -> str:
+        return f"narrow_v{self.vector}"
+
+    def knobs(self, family: Family, dtype: str) -> dict[str, int]:
+        fixed = {"threads": self.THREADS, "taps_at_once": self.TAPS_AT_ONCE, "columns": 4}
+        return super().knobs(family, dtype) | fixed | {"resident": 3}
+
+    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
+        sums = 4 * self.THREADS * self.TAPS_AT_ONCE * self.vector
+        gradient = Entry("gradient", "NarrowGradient", self.THREADS, sums, min_blocks=2)
+        return Entry("conv", "Narrow", self.THREADS, min_blocks=2), gradient, REDUCE_PARTIALS
+
+
 DEPTHWISE = (
     Depthwise(blocks=5),
     Depthwise(stride=2),
@@ -280,5 +307,6 @@ KERNEL_SETS = (
     KernelSet("grouped", GROUPED, MATRIX_FAMILIES, HALF_DTYPES),
     KernelSet("few_inputs", FEW_INPUTS, MATRIX_FAMILIES, HALF_DTYPES),
     KernelSet("few_outputs", FEW_OUTPUTS, MATRIX_FAMILIES, HALF_DTYPES),
+    KernelSet("narrow", (Narrow(4), Narrow(1)), FAMILIES),
     KernelSet("direct_trials", TRIALS, (HOPPER,), ("bfloat16",)),
 )

@@ -49,32 +49,35 @@ DLOPS_DEVICE void prefetch_if(u32, const void*) {}
 #define DLOPS_IF(flag, instruction) \
   "{ .reg .pred p; setp.ne.u32 p, " flag ", 0; @p " instruction "; }"
 
-template <int kCount, class T>
-DLOPS_DEVICE Vector<T, kCount> load_vector_if(u32 wanted, const T* from) {
-  constexpr int kBytes = sizeof(T) * kCount;
-  Vector<T, kCount> vector{};
-  u32* word = vector.word;
-  if constexpr (kBytes == 4) {
-    asm volatile(DLOPS_IF("%2", "ld.global.b32 %0, [%1]") : "+r"(word[0]) : "l"(from), "r"(wanted));
-  } else if constexpr (kBytes == 8) {
-    asm volatile(DLOPS_IF("%3", "ld.global.v2.b32 {%0, %1}, [%2]")
-                 : "+r"(word[0]), "+r"(word[1])
-                 : "l"(from), "r"(wanted));
-  } else {
-    static_assert(kBytes == 16);
-    asm volatile(DLOPS_IF("%5", "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]")
-                 : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3])
-                 : "l"(from), "r"(wanted));
-  }
-  return vector;
-}
-
 DLOPS_DEVICE u32 load_bits_if(u32 wanted, const char* base, u32 own, u32 common) {
   u32 bits = 0;
   asm volatile(DLOPS_IF("%2", "ld.global.u16 %0, [%1]")
                : "+r"(bits)
                : "l"(base + own + common), "r"(wanted));
   return bits;
+}
+
+template <int kCount, class T>
+DLOPS_DEVICE Vector<T, kCount> load_vector_if(u32 wanted, const T* from) {
+  Vector<T, kCount> vector{};
+  if constexpr (sizeof vector == 2) {
+    vector.element.bits = load_bits_if(wanted, reinterpret_cast<const char*>(from), 0, 0);
+  } else if constexpr (sizeof vector == 4) {
+    u32 word = 0;
+    asm volatile(DLOPS_IF("%2", "ld.global.b32 %0, [%1]") : "+r"(word) : "l"(from), "r"(wanted));
+    vector = bit_cast<Vector<T, kCount> >(word);
+  } else if constexpr (sizeof vector == 8) {
+    asm volatile(DLOPS_IF("%3", "ld.global.v2.b32 {%0, %1}, [%2]")
+                 : "+r"(vector.word[0]), "+r"(vector.word[1])
+                 : "l"(from), "r"(wanted));
+  } else {
+    static_assert(sizeof vector == 16);
+    asm volatile(DLOPS_IF("%5", "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(vector.word[0]), "+r"(vector.word[1]), "+r"(vector.word[2]),
+                   "+r"(vector.word[3])
+                 : "l"(from), "r"(wanted));
+  }
+  return vector;
 }
 
 template <int kCount, class T>

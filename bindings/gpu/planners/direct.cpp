@@ -17,24 +17,24 @@ constexpr i64 kOperandBytesAtMost = 1024;
 constexpr double kBandwidthShare = 0.88, kLoadSeconds = 1.2e-6, kPackSeconds = 0.5e-6;
 
 Conv conv_with(const View& x, const View& weight, const View& out, const ConvGeometry& geometry) {
-  if (!geometry.padding.only_zeros()) decline("it pads only with zeros");
+  Conv conv;
   for (int spatial = 0; spatial < 3; ++spatial) {
-    if (geometry.dilation[spatial] != 1 && weight.shape[kD + spatial] > 1) {
-      decline("it takes no dilation");
-    }
-    const i64 longest = std::max(x.shape[kD + spatial], out.shape[kD + spatial]);
-    if (std::max({longest, geometry.padding.before[spatial], weight.shape[kD + spatial]}) >
-        kLargestExtent / geometry.stride[spatial]) {
+    const int axis = kD + spatial;
+    if (weight.shape[axis] > 1) conv.dilation[spatial] = geometry.dilation[spatial];
+    const double longest = std::max({1. * x.shape[axis], 1. * out.shape[axis],
+                                     1. * weight.shape[axis] * conv.dilation[spatial],
+                                     std::abs(1. * geometry.padding.before[spatial])});
+    if ((longest + kTileColumns) * geometry.stride[spatial] > kLargestExtent) {
       decline("it takes sizes and padding up to 2^28 over the stride");
     }
   }
   if (weight.elements() > kLargestExtent) decline("it takes weights of up to 2^28 elements");
-  Conv conv;
   conv.x = x;
   conv.weight = weight;
   conv.out = out;
   conv.stride = geometry.stride;
   conv.before = geometry.padding.before;
+  conv.modes = geometry.padding.mode;
   return conv;
 }
 
@@ -51,7 +51,7 @@ std::optional<View> merged(View view) {
 const char* obstacle(const View& view, int vector) {
   const std::optional<View> image = merged(view);
   const int size = size_of(view.dtype);
-  if (!image || (vector > 1 && !image->vectors_along(kC, vector * size))) {
+  if (!image || (vector != kAnyStride && !image->vectors_along(kC, vector * size))) {
     return "its channels are not dense and aligned";
   }
   const Extents& stride = image->stride;
@@ -65,7 +65,7 @@ const char* obstacle(const View& view, int vector) {
 View addressable(Builder& builder, const View& view, int vector, bool written = false) {
   if (!view) return view;
   const i64 channels = view.shape[kG] * view.shape[kC];
-  if (channels % vector != 0) {
+  if (vector != kAnyStride && channels % vector != 0) {
     decline(view.name, " has ", channels, " channels, and it takes multiples of ", vector);
   }
   const char* why = obstacle(view, vector);
@@ -128,16 +128,19 @@ Conv transposed(const Conv& conv) {
   back.x = conv.out;
   back.out = conv.x;
   back.spread = conv.stride;
+  back.dilation = conv.dilation;
   back.weight = conv.weight.swapped(kK, kC);
   for (int spatial = 0; spatial < 3; ++spatial) {
     const i64 taps = conv.weight.shape[kD + spatial];
     back.weight = back.weight.slice(kD + spatial, taps - 1, taps, -1);
-    back.before[spatial] = taps - 1 - conv.before[spatial];
+    back.before[spatial] = (taps - 1) * conv.dilation[spatial] - conv.before[spatial];
   }
   return back;
 }
 
 void require_filter(const Conv& conv, const Instance& instance) {
+  if (conv.modes != std::array<PadMode, 3>{}) decline("it pads only with zeros");
+  if (conv.dilation != Spatial{1, 1, 1}) decline("it takes no dilation");
   const int depth = instance.knob("depth"), side = instance.knob("side");
   const int stride = instance.knob("stride"), spread = instance.knob("spread");
   if (conv.weight.shape[kH] != side || conv.weight.shape[kW] != side) {
@@ -153,7 +156,7 @@ void require_filter(const Conv& conv, const Instance& instance) {
 
 DirectTiling tiling_of(const Conv& conv, const Instance& instance, i64 rows, i64 columns,
                        i64 frames) {
-  const bool aligned = instance.knob("spread") == 2;
+  const bool aligned = conv.spread[1] == 2 && instance.knob("spread") == 2;
   DirectTiling tiling{};
   tiling.tile_rows = rows;
   tiling.tile_columns = columns;
@@ -178,6 +181,10 @@ DirectTiling tiling_of(const Conv& conv, const Instance& instance, i64 rows, i64
 
 i64 resident_blocks(const Builder& builder) {
   return i64{builder.device().compute_units} * builder.instance().knob("resident");
+}
+
+double vector_seconds(const Device& device, double slots) {
+  return 2 * slots / (device.vector_flops * device.compute_units);
 }
 
 double matrix_seconds(const Device& device, double products) {
@@ -236,7 +243,8 @@ void launch(Builder& builder, const Conv& conv, Vectors vectors, DirectGradientA
   // What no output reads must not meet the zeros around dy: it could be a NaN.
   const auto read_along = [&](int spatial) -> i32 {
     const int axis = kD + spatial;
-    const i64 end = (dy.shape[axis] - 1) * conv.stride[spatial] + conv.weight.shape[axis];
+    const i64 end = (dy.shape[axis] - 1) * conv.stride[spatial] +
+                    (conv.weight.shape[axis] - 1) * conv.dilation[spatial] + 1;
     return std::clamp<i64>(end - conv.before[spatial], 0, x.shape[axis]);
   };
   args.x.rows = read_along(1);

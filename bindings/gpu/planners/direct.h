@@ -16,7 +16,8 @@ template <class... Parts>
 // Any direction in the forward one's terms. For backward-weight, `out` is dy and `weight` dweight.
 struct Conv {
   View x, weight, out, bias, residual;
-  Spatial stride{1, 1, 1}, spread{1, 1, 1}, before{};
+  Spatial stride{1, 1, 1}, spread{1, 1, 1}, dilation{1, 1, 1}, before{};
+  std::array<PadMode, 3> modes{};
   Activation activation = Activation::none;
 
   i64 groups() const { return weight.shape[kG]; }
@@ -32,11 +33,12 @@ Conv conv_of(const ConvBackwardWeight& problem);
 // The convolution from `out` back to `x`, with the same weight flipped.
 Conv transposed(const Conv& conv);
 
-// Declines unless the filter's plane, stride and spread are the instance's. A `depth` knob of 0
-// takes any depth, and a `spread` knob of 0 either spread.
+// Declines dilation, padding other than zeros, and a filter, stride or spread other than the
+// instance's. A `depth` knob of 0 takes any depth, and a `spread` knob of 0 either spread.
 void require_filter(const Conv& conv, const Instance& instance);
 
-// How many channels a kernel moves at once in each image. With 1, they need not be dense.
+// How many channels a kernel moves at once in each image.
+inline constexpr int kAnyStride = 0;  // one, and they need not be dense
 struct Vectors {
   int x, out;
 };
@@ -54,6 +56,9 @@ struct Work {
   double compute_seconds;  // if it were spread over the whole device
   double rounds = 1;       // of loads, that one block waits for in turn
 };
+
+// For `slots` instructions of one lane.
+double vector_seconds(const Device& device, double slots);
 
 // For 16 x 16 x 16 products.
 double matrix_seconds(const Device& device, double products);

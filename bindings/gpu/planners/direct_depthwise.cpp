@@ -63,9 +63,8 @@ Layout layout_of(const Conv& conv, const Builder& builder, i64 setup_steps) {
   const double products = 1. * conv.weight.pixels() * columns / spread;
   const double slots = vector * (1.25 * products + 8. * columns);
   const double steps = 1. * rows / spread + layout.work.grid.y * (extra_steps + setup_steps) / 2.;
-  const Device& device = builder.device();
-  layout.work.compute_seconds = 2 * slots * steps * threads * layout.work.grid.x /
-                                (device.vector_flops * device.compute_units);
+  layout.work.compute_seconds =
+      vector_seconds(builder.device(), slots * steps * threads * layout.work.grid.x);
   return layout;
 }
 

@@ -38,7 +38,7 @@ void plan_few_inputs(const Conv& conv, Builder& builder) {
   args.slabs = slabs_of(filters, ceil_div(resident_blocks(builder), args.tiling.count), 32);
   args.packed_operands = 2 * ceil_div(filters, 32) * operands_of(conv);
   const double rows = 1. * args.tiling.count * args.tiling.tile_rows;
-  launch(builder, conv, {1, kVector}, args,
+  launch(builder, conv, {kAnyStride, kVector}, args,
          {{i64{args.slabs.count.value} * args.tiling.count},
           matrix_seconds(builder.device(), rows * args.packed_operands),
           1. + args.slabs.outputs / 64.});
@@ -56,7 +56,7 @@ void plan_few_outputs(const Conv& conv, Builder& builder) {
   args.packed_operands = ceil_div(conv.group_inputs(), 16) * operands_of(conv);
   const double rows =
       1. * args.tiling.count * args.tiling.tile_rows * instance.knob("frames") * across / spread;
-  launch(builder, conv, {kVector, 1}, args,
+  launch(builder, conv, {kVector, kAnyStride}, args,
          {{args.tiling.count},
           matrix_seconds(builder.device(), rows * args.packed_operands),
           1. + conv.depth_taps() * ceil_div(conv.group_inputs(), instance.knob("channels"))});
@@ -75,7 +75,7 @@ void plan_gradient(const Conv& given, Builder& builder) {
   const i64 blocks = args.slabs.count.value;
   const i64 splits = splits_for(builder, conv, blocks, args.tiling.count);
   const double rows = 1. * args.tiling.count * args.tiling.tile_rows;
-  launch(builder, conv, {1, kVector}, args,
+  launch(builder, conv, {kAnyStride, kVector}, args,
          {{blocks, splits},
           matrix_seconds(builder.device(), rows * ceil_div(filters, 16) * operands_of(conv)),
           1. + ceil_div(args.tiling.count, splits)},

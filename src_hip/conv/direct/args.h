@@ -68,6 +68,21 @@ struct DirectTiling {
   }
 };
 
+// One axis of a filter whose shape is not known when its kernel is compiled.
+struct DirectAxis {
+  i32 taps, stride, dilation, before;
+  PadMode mode;
+
+  // The input that a tap of an output reads, or -1 for a zero.
+  DLOPS_SHARED_CODE i32 source(i32 output, i32 tap, i32 extent) const {
+    return padded_source(output * stride + tap * dilation - before, extent, mode);
+  }
+};
+
+struct DirectWindow {
+  DirectAxis depth, height, width;
+};
+
 // The channels that one block takes.
 struct DirectSlabs {
   static constexpr int kWaves = 4;
@@ -77,7 +92,7 @@ struct DirectSlabs {
   Divisor group_inputs, group_outputs;
   i32 steps;                // of 16 input channels, that a wave's 16 filters need
   i32 first_input[kWaves];  // of each wave's steps, within the slab
-  Divisor lanes;            // depthwise: the threads along the channels
+  Divisor lanes;            // on the vector units: the threads along the channels
 };
 
 struct DirectArgs {
@@ -90,6 +105,7 @@ struct DirectArgs {
   Activation activation;
   DirectTiling tiling;
   DirectSlabs slabs;
+  DirectWindow window;
 };
 
 struct DirectGradientArgs {
@@ -99,6 +115,7 @@ struct DirectGradientArgs {
   u32 splits;
   DirectTiling tiling;
   DirectSlabs slabs;
+  DirectWindow window;
 };
 
 }  // namespace dlops
