@@ -63,6 +63,7 @@ class Direct(Config):
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
         derived = {"resident": self.resident(family), "threads": self.block_threads(family)}
+        derived |= {"trial": 1} if self in TRIALS else {}
         return super().knobs(family, dtype) | derived
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
@@ -213,11 +214,11 @@ class Narrow(Config):
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
         fixed = {"threads": self.THREADS, "taps_at_once": self.TAPS_AT_ONCE, "columns": 4}
-        return super().knobs(family, dtype) | fixed | {"resident": 3}
+        return super().knobs(family, dtype) | fixed | {"resident": 2}
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         sums = 4 * self.THREADS * self.TAPS_AT_ONCE * self.vector
-        gradient = Entry("gradient", "NarrowGradient", self.THREADS, sums, min_blocks=2)
+        gradient = Entry("gradient", "NarrowGradient", self.THREADS, sums)
         return Entry("conv", "Narrow", self.THREADS, min_blocks=2), gradient, REDUCE_PARTIALS
 
 
