@@ -4,7 +4,20 @@ from functools import partial
 
 from .declare import HALF_DTYPES, Config, KernelSet
 from .igemm_config import Igemm, IgemmBackwardWeight
-from .targets import AMPERE, CDNA, CDNA2, CDNA3, CDNA4, HOPPER, RDNA, RDNA2, RDNA3, RDNA4, Family
+from .targets import (
+    AMPERE,
+    CDNA,
+    CDNA2,
+    CDNA3,
+    CDNA4,
+    HOPPER,
+    NVIDIA,
+    RDNA,
+    RDNA2,
+    RDNA3,
+    RDNA4,
+    Family,
+)
 
 FLOAT32 = ("float32",)
 
@@ -19,43 +32,38 @@ def _sets(
     ]
 
 
-def _nvidia_sets() -> list[KernelSet]:
-    conv = partial(Igemm, async_copy=True, prefetch=True, stages=4)
-    wgrad = partial(IgemmBackwardWeight, async_copy=True, prefetch=True, stages=4)
-    half = (
-        conv(128, 128, 32, stages=3, blocks=2),
-        conv(128, 64, 32, stages=3, blocks=2),
-        conv(64, 64, 64, stages=2, blocks=3),
-        conv(128, 32, 32, waves_m=4, waves_n=1, stages=3, blocks=3, flat=True),
+def _mma_sets(family: Family, stages: int) -> list[KernelSet]:
+    """`stages` is for the instances whose steps are too large for three in Ampere's LDS."""
+    conv = partial(Igemm, async_copy=True, prefetch=True, stages=3)
+    wgrad = partial(IgemmBackwardWeight, async_copy=True, prefetch=True, stages=3, flat=True)
+    return _sets(
+        (family,),
+        HALF_DTYPES,
+        conv(128, 128, 32, blocks=2),
+        conv(256, 64, 32, waves_m=4, waves_n=1, stages=stages, blocks=2),
+        conv(64, 64, 64, stages=stages, blocks=3),
+        conv(128, 32, 32, waves_m=4, waves_n=1, blocks=3, flat=True),
         Igemm(64, 32, 32, blocks=4, vector=1, flat=True),
-        wgrad(128, 128, 32, stages=3, blocks=2, flat=True),
-        wgrad(64, 64, 32, blocks=3, flat=True),
+        wgrad(128, 128, 32, blocks=2),
+        wgrad(64, 64, 32, stages=4, blocks=3),
         IgemmBackwardWeight(32, 32, 32, blocks=4, vector=1, flat=True),
     )
-    conv32 = partial(Igemm, matrix=0, async_copy=True, stages=3, blocks=3)
-    wgrad32 = partial(IgemmBackwardWeight, matrix=0, async_copy=True, stages=3, blocks=3)
-    single = (
-        conv32(128, 64, 16, stages=2),
-        conv32(128, 32, 16, waves_m=4, waves_n=1),
-        conv32(64, 32, 16, vector=1, flat=True),
-        wgrad32(128, 64, 16, stages=2),
-        wgrad32(32, 32, 16, waves_m=1, waves_n=1, stages=2, blocks=12),
-        wgrad32(32, 64, 16, vector=1, flat=True),
+
+
+def _nvidia_float32_sets() -> list[KernelSet]:
+    conv = partial(Igemm, matrix=0, async_copy=True, blocks=3)
+    wgrad = partial(IgemmBackwardWeight, matrix=0, async_copy=True, blocks=3)
+    return _sets(
+        NVIDIA,
+        FLOAT32,
+        conv(128, 64, 16),
+        conv(64, 64, 16, blocks=4),
+        conv(128, 32, 16, waves_m=4, waves_n=1, blocks=4),
+        conv(64, 32, 16, stages=3, vector=1, flat=True),
+        wgrad(128, 64, 16),
+        wgrad(32, 32, 16, waves_m=1, waves_n=1, blocks=12),
+        wgrad(32, 64, 16, stages=3, vector=1, flat=True),
     )
-    trial_half = (
-        conv(128, 128, 64, stages=2, blocks=2),
-        conv(128, 64, 64, stages=3, blocks=3),
-        Igemm(128, 128, 32, blocks=2),
-        conv(256, 64, 32, waves_m=4, waves_n=1, stages=3, blocks=2),
-        wgrad(64, 128, 32, blocks=3, flat=True),
-    )
-    trial_single = (conv32(64, 32, 16, blocks=4),)
-    return [
-        *_sets((AMPERE, HOPPER), HALF_DTYPES, *half),
-        *_sets((AMPERE, HOPPER), FLOAT32, *single),
-        KernelSet("igemm_trial", trial_half, (HOPPER,), ("bfloat16",)),
-        KernelSet("igemm_trial", trial_single, (HOPPER,), FLOAT32),
-    ]
 
 
 def _wmma_sets(family: Family) -> list[KernelSet]:
@@ -120,7 +128,9 @@ def _mfma_float32_sets() -> list[KernelSet]:
 
 
 KERNEL_SETS = [
-    *_nvidia_sets(),
+    *_mma_sets(AMPERE, stages=2),
+    *_mma_sets(HOPPER, stages=3),
+    *_nvidia_float32_sets(),
     *_wmma_sets(RDNA3),
     *_wmma_sets(RDNA4),
     *_rdna_vector_sets((RDNA2,), HALF_DTYPES),

@@ -78,15 +78,13 @@ class Launch {
 
  private:
   double seconds(i64 splits) const {
-    const double filled = 1. * args_.filters / args_.filter_tiles.value +
-                          1. * args_.run_columns / args_.tiles_per_run.value;
     return estimate_seconds(device_, tiling_,
-                            {.blocks = 1. * tiles_ * splits,
+                            {.blocks = tiles_ * splits,
                              .steps = ceil_div(steps_, splits) * live_share_,
                              .aims_per_step = 1,
-                             .operand_fill = filled / (tiling_.m + tiling_.n),
                              .memory_bytes = 1. * conv_.x.bytes() + conv_.out.bytes() +
-                                             4. * splits * conv_.weight.elements()});
+                                             4. * splits * conv_.weight.elements(),
+                             .result = DType::f32});
   }
 
   double seconds_with_reduction(i64 splits) const {

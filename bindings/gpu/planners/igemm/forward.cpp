@@ -59,14 +59,12 @@ Args arguments(const ConvForward& conv, const Tiling& tiling) {
 Work work_of(const ConvForward& conv, const Tiling& tiling, const Args& args, i64 blocks) {
   const double steps_per_run = std::max(ceil_div(args.run_terms, tiling.k), 1u);
   const double aims_per_run = args.run_terms % tiling.k == 0 ? 1 : 2;
-  const double filters_per_tile = 1. * args.filters / args.filter_tiles.value;
-  return {.blocks = 1. * blocks,
+  return {.blocks = blocks,
           .steps = args.steps_per_frame * live_depth_share(conv) * conv.weight.shape[kD],
           .aims_per_step = tiling.flat ? 1 : std::min(aims_per_run / steps_per_run, 1.),
-          .operand_fill = args.run_terms / (steps_per_run * tiling.k) *
-                          (tiling.m + filters_per_tile) / (tiling.m + tiling.n),
           .memory_bytes =
-              1. * conv.x.bytes() + conv.weight.bytes() + conv.out.bytes() + conv.residual.bytes()};
+              1. * conv.x.bytes() + conv.weight.bytes() + conv.out.bytes() + conv.residual.bytes(),
+          .result = tiling.dtype};
 }
 
 void launch(Builder& builder, const Tiling& tiling, const ConvForward& whole) {
@@ -124,7 +122,7 @@ Declined plan_forward(const ConvForward& problem, Builder& builder) {
   conv.weight = loadable_weight(builder, tiling, problem.weight, dense_weight_axis(builder));
   if (!stores_in_place(problem.residual)) {
     conv.residual = builder.repacked(problem.residual, kChannelsLast, "its channels are not dense",
-                                     kVectorBytes / tiling.element_bytes);
+                                     kVectorBytes / size_of(tiling.dtype));
   }
   compute_into(builder, problem.out, [&](const View& out) {
     conv.out = out;

@@ -9,7 +9,7 @@ namespace {
 bool loads_in_place(const Tiling& tiling, const View& view) {
   const bool any_stride = tiling.flat && tiling.vector == 1 && view.shape[kC] <= kFewChannels;
   if (any_stride && view.stride[kC] >= 0) return true;
-  return view.vectors_along(kC, tiling.vector * tiling.element_bytes);
+  return view.vectors_along(kC, tiling.vector * size_of(tiling.dtype));
 }
 
 // Splitting a launch cannot bring the elements of one window, or one filter, any closer together.
@@ -28,7 +28,7 @@ View loadable_image(Builder& builder, const Tiling& tiling, const View& image, S
   if (!image || (!scattered && loads_in_place(tiling, image))) return image;
   if (!scattered && image.dense_along(kC)) {
     fail(DLOPS_ERROR_UNSUPPORTED, "the channels of ", image.name,
-         " are not whole, aligned runs of ", tiling.vector * tiling.element_bytes, " bytes");
+         " are not whole, aligned runs of ", tiling.vector * size_of(tiling.dtype), " bytes");
   }
   const char* why = scattered ? "its rows are too far apart" : "its channels are not dense";
   return builder.repacked(image, kChannelsLast, why, tiling.vector).slice(kC, 0, image.shape[kC]);

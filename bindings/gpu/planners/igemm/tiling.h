@@ -6,9 +6,10 @@
 namespace dlops::igemm {
 
 struct Tiling {
-  Tiling(const Instance& instance, DType dtype);
+  Tiling(const Instance& instance, DType element);
 
-  int m, n, k, waves_m, waves_n, stages, vector, resident_blocks, element_bytes;
+  int m, n, k, waves_m, waves_n, stages, vector, resident_blocks;
+  DType dtype;
   bool matrix, async_copy, flat;
 
   int waves() const { return waves_m * waves_n; }
@@ -16,10 +17,11 @@ struct Tiling {
 
 // One launch, as the cost model sees it.
 struct Work {
-  double blocks, steps;  // steps of an average block
+  i64 blocks;
+  double steps;          // of an average block
   double aims_per_step;  // how often the loader works its addresses out afresh
-  double operand_fill;   // the share of the loads that are not past an edge
   double memory_bytes;   // each tensor counted once
+  DType result;
 };
 
 double estimate_seconds(const Device& device, const Tiling& tiling, const Work& work);
