@@ -48,6 +48,8 @@ from dlops.ops.norm import (
     rms_norm,
     rms_norm_backward,
 )
+from dlops.ops.softmax import softmax
+from dlops.packing import pack_weight
 from dlops.tensor import Tensor
 from dlops.tuner import TuningWarning, clear_tuning, load_tuning, tuning
 
@@ -92,15 +94,17 @@ __all__ = [
     "load_tuning",
     "measure",
     "merge_stats",
+    "pack_weight",
     "rms_norm",
     "rms_norm_backward",
     "set_num_threads",
+    "softmax",
     "synchronize",
     "tuning",
 ]
 
 # Imported on first use, so that `import dlops` is quick and loads no framework.
-_LAZY_MODULES = ("jax", "jit", "reference", "torch")
+_LAZY_MODULES = ("jax", "jit", "reference", "torch", "vae")
 
 
 def __getattr__(name: str) -> ModuleType:

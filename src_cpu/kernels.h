@@ -75,6 +75,8 @@ struct Kernels {
   void (*sum)(Sheet, Matrix x, float* of_x);
   void (*sum_squares)(Sheet, Matrix x, const float* centre, float* of_d, float* of_d_d);
   void (*sum_products)(Sheet, Matrix x, const float* centre, Matrix y, float* of_y, float* of_y_d);
+
+  void (*softmax)(float* row, i64 count, float scale);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

@@ -18,7 +18,8 @@ const char* op_name(const Problem& problem) {
                                            "batch_norm_training",
                                            "batch_norm_backward",
                                            "copy",
-                                           "fused_conv"};
+                                           "fused_conv",
+                                           "softmax"};
   static_assert(std::size(kNames) == std::variant_size_v<Problem>);
   return kNames[problem.index()];
 }

@@ -131,6 +131,12 @@ struct FusedConv {
   GroupNormStats output_stats;
 };
 
+// Over C. `out` may be `x` itself.
+struct Softmax {
+  View x, out;
+  float scale = 1;
+};
+
 // Converts the type. Where `to` is longer than `from`, or `from` is absent, it gets zeros.
 struct Copy {
   View from, to;
@@ -140,7 +146,7 @@ struct Copy {
 using Problem =
     std::variant<ConvForward, ConvBackwardData, ConvBackwardWeight, GroupNorm, GroupNormStats,
                  MergeStats, GroupNormBackward, RmsNorm, RmsNormBackward, BatchNorm,
-                 BatchNormTraining, BatchNormBackward, Copy, FusedConv>;
+                 BatchNormTraining, BatchNormBackward, Copy, FusedConv, Softmax>;
 
 // The op's name in the registry, such as "conv_backward_data".
 const char* op_name(const Problem& problem);

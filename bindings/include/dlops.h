@@ -81,7 +81,8 @@ typedef enum {
   DLOPS_OP_BATCH_NORM_TRAINING = 11,
   DLOPS_OP_BATCH_NORM_BACKWARD = 12,
   DLOPS_OP_COPY = 13,
-  DLOPS_OP_FUSED_CONV = 14
+  DLOPS_OP_FUSED_CONV = 14,
+  DLOPS_OP_SOFTMAX = 15
 } dlops_op;
 
 typedef enum {
@@ -305,6 +306,13 @@ enum {
   DLOPS_RMS_NORM_BACKWARD_DBIAS,
   DLOPS_RMS_NORM_BACKWARD_SLOTS
 };
+
+/* out = exp(scale * x) / its sum over channels. `scale` is positive. `out` may be exactly `x`. */
+typedef struct {
+  dlops_params base;
+  double scale;
+} dlops_softmax_params;
+enum { DLOPS_SOFTMAX_X, DLOPS_SOFTMAX_OUT, DLOPS_SOFTMAX_SLOTS };
 
 /* out = activation((x - mean) / sqrt(var + eps) * weight + bias + residual).
  * Optional: weight, bias, residual. `out` may be exactly `x` or exactly `residual`. */

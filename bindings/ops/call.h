@@ -29,6 +29,7 @@ union AnyParams {
   dlops_batch_norm_training_params batch_norm_training;
   dlops_batch_norm_backward_params batch_norm_backward;
   dlops_copy_params copy;
+  dlops_softmax_params softmax;
 };
 static_assert(sizeof(AnyParams) == sizeof(dlops_fused_conv_params));
 

@@ -20,6 +20,7 @@ void check_rms_norm_backward(const AnyParams& params, Checker& call);
 void check_batch_norm(const AnyParams& params, Checker& call);
 void check_batch_norm_training(const AnyParams& params, Checker& call);
 void check_batch_norm_backward(const AnyParams& params, Checker& call);
+void check_softmax(const AnyParams& params, Checker& call);
 
 void check_copy(const AnyParams& params, Checker& call);
 

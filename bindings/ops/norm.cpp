@@ -1,4 +1,4 @@
-// The checks of GroupNorm, RMSNorm and BatchNorm.
+// The checks of GroupNorm, RMSNorm, BatchNorm and softmax.
 #include "core/error.h"
 #include "ops/checks.h"
 #include "ops/parameters.h"
@@ -199,6 +199,19 @@ void check_rms_norm_backward(const AnyParams& any, Checker& call) {
   op.dx = norm.image_result(DLOPS_RMS_NORM_BACKWARD_DX);
   op.dweight = norm.channel_result(DLOPS_RMS_NORM_BACKWARD_DWEIGHT);
   op.dbias = norm.channel_result(DLOPS_RMS_NORM_BACKWARD_DBIAS);
+  norm.submit(op);
+}
+
+void check_softmax(const AnyParams& any, Checker& call) {
+  const dlops_softmax_params& params = any.softmax;
+  Norm norm(call, params.base, DLOPS_SOFTMAX_X);
+  Softmax op;
+  if (!(static_cast<float>(params.scale) > 0)) {
+    fail(DLOPS_ERROR_VALUE, "scale is ", params.scale, "; use a positive float32 number");
+  }
+  op.scale = read_real("scale", params.scale, 0);
+  op.x = norm.image(DLOPS_SOFTMAX_X);
+  op.out = norm.image_result(DLOPS_SOFTMAX_OUT);
   norm.submit(op);
 }
 

@@ -34,6 +34,7 @@ constexpr Slot kConvBackwardWeight[DLOPS_CONV_BACKWARD_WEIGHT_SLOTS]{kX, kDy, kO
 constexpr Slot kGroupNorm[DLOPS_GROUP_NORM_SLOTS]{kInPlaceX, kWeight,  kBias,
                                                   kStats,    kHistory, kOut};
 constexpr Slot kUnary[]{kX, kOut};
+constexpr Slot kSoftmax[DLOPS_SOFTMAX_SLOTS]{kInPlaceX, kOut};
 constexpr Slot kMergeStats[]{{"parts"}, kOut};
 constexpr Slot kGroupNormBackward[DLOPS_GROUP_NORM_BACKWARD_SLOTS]{kDy,    kX,    kWeight, kBias,
                                                                    kStats, kOut0, kOut1,   kOut2};
@@ -61,6 +62,7 @@ void set_defaults(Params& params) {
   if constexpr (requires { params.num_groups; }) params.num_groups = 1;
   if constexpr (requires { params.eps; }) params.eps = kIsRmsNorm ? 1e-6 : 1e-5;
   if constexpr (requires { params.momentum; }) params.momentum = 0.1;
+  if constexpr (requires { params.scale; }) params.scale = 1;
 }
 
 #define DLOPS_OP_SPEC(name, slots)                                                               \
@@ -86,6 +88,7 @@ constexpr OpSpec kOps[] = {
     DLOPS_OP_SPEC(batch_norm_backward, kBatchNormBackward),
     DLOPS_OP_SPEC(copy, kUnary),
     DLOPS_OP_SPEC(fused_conv, kFusedConv),
+    DLOPS_OP_SPEC(softmax, kSoftmax),
 };
 
 }  // namespace

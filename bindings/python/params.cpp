@@ -86,6 +86,7 @@ const Params::Layout& layout_of(std::string_view op_name) {
       OP(batch_norm_backward, DLOPS_OP_BATCH_NORM_BACKWARD, FIELD(eps), FIELD(activation),
          FIELD(frozen_stats)),
       OP(copy, DLOPS_OP_COPY),
+      OP(softmax, DLOPS_OP_SOFTMAX, FIELD(scale)),
   };
   for (const Params::Layout& layout : layouts) {
     if (layout.name == op_name) return layout;

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,14 @@ from .workloads import ConvShape, conv_workloads, for_cpu, held_out_workloads
 
 # There are many instances to a row, and only their order matters.
 _INSTANCE_BUDGET_SHARE = 0.25
+# Padded to keep their size, so that ten times the input is ten times the output.
+_SCALED = (
+    "image_vae/512x256",
+    "image_vae/128x1024",
+    "image_vae/to_rgb",
+    "resnet/64x56",
+    "grouped/depthwise3",
+)
 
 
 def torch_conv(direction: str, shape: ConvShape, *tensors: torch.Tensor) -> Any:
@@ -98,3 +107,29 @@ def workloads(session: Session) -> None:
 
 def held_out(session: Session) -> None:
     _run(session, "held-out", held_out_workloads(session.options.seed), {"instances"})
+
+
+def _fill_scaling(session: Session, shape: ConvShape, row: Row) -> None:
+    taller = replace(shape, size=(10 * shape.size[0], *shape.size[1:]))
+    larger = replace(shape, n=10 * shape.n) if shape.n > 1 else taller
+    row.peers["a tenth of the size"], row.ours[DLOPS] = timings = Timing(), Timing()
+    for timing, sized in zip(timings, (shape, larger), strict=True):
+        x, weight = (
+            session.machine.random(s, sized.dtype, channels_last=True)
+            for s in (sized.input_shape, sized.weight_shape)
+        )
+        weight /= math.sqrt(weight[0].numel())
+        timing.kernel = dlops.explain(dlops.conv, x, weight, **sized.geometry).kernel
+        expected = session.reference(
+            functools.partial(torch_conv, "fwd", sized, *precise(x, weight), x)
+        )
+        call = functools.partial(dlops.conv, x, weight, **sized.geometry)
+        session.race([(timing, call)], expected, session.options.budget)
+
+
+def scaling(session: Session) -> None:
+    for name, shape in conv_workloads().items():
+        if name in _SCALED and session.wants(name):
+            sized = for_cpu(shape) if session.machine.kind == "cpu" else shape
+            row = Row("scaling", name, "x10", str(sized))
+            session.measure(row, functools.partial(_fill_scaling, session, sized))

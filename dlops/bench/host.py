@@ -75,21 +75,26 @@ def call_time(session: Session) -> None:
     session.measure(Row("host", "host/conv2d"), lambda row: _fill_call_time(session, row))
 
 
+def seconds_in_new_process(program: str, *arguments: str) -> float:
+    """The number that a Python program prints last."""
+    # The child must find this very dlops, also in a checkout that is not installed.
+    path = [str(Path(dlops.__file__).parent.parent), os.environ.get("PYTHONPATH")]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise RuntimeError(f"the process ended with status {done.returncode}: {last_line}")
+    return float(done.stdout.split()[-1])
+
+
 def first_call(session: Session) -> None:
     def fill(row: Row) -> None:
-        # The child must find this very dlops, also in a checkout that is not installed.
-        path = [str(Path(dlops.__file__).parent.parent), os.environ.get("PYTHONPATH")]
-        done = subprocess.run(
-            [sys.executable, "-c", _FIRST_CALL, str(session.machine.device)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
-            capture_output=True,
-            text=True,
-            timeout=300,
-            check=False,
-        )
-        if done.returncode:
-            last_line = done.stderr.strip().rpartition("\n")[2]
-            raise RuntimeError(f"the process ended with status {done.returncode}: {last_line}")
-        row.ours[DLOPS] = Timing(seconds=float(done.stdout.split()[-1]))
+        row.ours[DLOPS] = Timing(seconds_in_new_process(_FIRST_CALL, str(session.machine.device)))
 
     session.measure(Row("import", "import/first-conv"), fill)

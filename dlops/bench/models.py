@@ -111,7 +111,7 @@ def training(session: Session) -> None:
             _train(session, name)
 
 
-def autoencoder(device: torch.device) -> Any:
+def autoencoder(device: torch.device, **config: Any) -> Any:
     """Stable Diffusion's VAE with random weights, and without its encoder."""
     import diffusers
 
@@ -121,6 +121,7 @@ def autoencoder(device: torch.device) -> Any:
             up_block_types=("UpDecoderBlock2D",) * 4,
             block_out_channels=_VAE_WIDTHS,
             layers_per_block=2,
+            **config,
         )
     vae.encoder = None
     return vae.eval().requires_grad_(False)

@@ -15,6 +15,10 @@ SECTIONS = {
     "training": "ResNet-50, ResNeXt-50 and ConvNeXt-T steps after optimize, against eager torch",
     "optimized-decode": "diffusers' AutoencoderKL.decode after optimize, against eager torch",
     "jax-grad": "jit(grad) of the grouped suite against lax.conv_general_dilated",
+    "decoder": "dlops.vae's Flux decoder against torch.compile, and its first call",
+    "decoder-budget": "the same under memory budgets: peaks, times, and a 4096x4096 picture",
+    "video-decoder": "dlops.vae's Wan 2.1 decoder against torch.compile",
+    "scaling": "a convolution's time per output element at ten times the size",
     "host": "host time per call, from torch and CuPy",
     "import": "import dlops and the first convolution, in a new process",
 }

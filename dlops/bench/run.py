@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from . import conv, host, jax_grad, models, norms
+from . import conv, decoders, host, jax_grad, models, norms
 from .machine import machine_for
 from .options import CPU_SECTIONS, SECTIONS, Options
 from .results import Report
@@ -20,6 +20,10 @@ _RUNNERS: dict[str, Callable[[Session], None]] = {
     "training": models.training,
     "optimized-decode": models.optimized_decode,
     "jax-grad": jax_grad.grouped,
+    "decoder": decoders.whole,
+    "decoder-budget": decoders.budgeted,
+    "video-decoder": decoders.video,
+    "scaling": conv.scaling,
     "host": host.call_time,
     "import": host.first_call,
 }

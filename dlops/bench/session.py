@@ -109,7 +109,7 @@ class Session:
         passed: list[tuple[Timing, Sampler]] = []
         for timing, call in entries:
             with self._guard(timing):
-                self._check(timing, _outputs(call()), expected, tolerance)
+                self.check(timing, _outputs(call()), expected, tolerance)
                 if not timing.failure:
                     passed.append((timing, (sampler or self.machine.sampler)(call)))
         times = self.machine.race([samples for _, samples in passed], budget)
@@ -117,7 +117,7 @@ class Session:
             timing.seconds = seconds
 
     @staticmethod
-    def _check(
+    def check(
         timing: Timing,
         results: list[torch.Tensor],
         expected: list[torch.Tensor],

@@ -78,6 +78,38 @@ def _choice(section: str, rows: str) -> Target:
     )
 
 
+def _is_thin_or_grouped(row: Row) -> bool:
+    thin = row.name.endswith(("/to_rgb", "/from_rgb", "/stem"))
+    return bool(row.peers) and (thin or row.name.startswith("grouped/"))
+
+
+def _slowdown(row: Row) -> float | None:
+    return ratio(row.seconds(), row.best_peer().seconds)
+
+
+def _under_budget(name: str, gib: float, slowdown: float | None) -> list[Target]:
+    def peak(row: Row) -> float | None:
+        return None if row.failures() else ratio(row.scratch_bytes, 1 << 30)
+
+    work, rows = (
+        f"Flux {name} within {gib:g} GiB",
+        ("decoder-budget", f"{gib:g}GiB", "highest", "<="),
+    )
+    targets = [Target(f"{work}: peak GiB", *rows, gib, peak)]
+    if slowdown:
+        targets.append(Target(f"{work}: time / whole", *rows, slowdown, _slowdown))
+    return targets
+
+
+def _per_element(summary: str, relation: str, bound: float) -> Target:
+    return Target(
+        "time per element at 10 times the size",
+        *("scaling", "", summary, relation, bound),
+        figure=lambda row: ratio(_slowdown(row), 10),
+    )
+
+
+_COMPILED = ("torch.compile",)
 _FORWARD = ("conv", "wide 16-bit fwd")
 _GPU_TARGETS = [
     *_wide("fwd", 0.95),
@@ -93,6 +125,15 @@ _GPU_TARGETS = [
     *_wide("bwd-weight", 1.0),
     Target("bwd-data, video_vae: speed-up", "conv", "video_vae bwd-data", "geomean", ">=", 1.3),
     Target("float32, three directions: speed-up", "conv", "float32", "geomean", ">=", 1.0),
+    Target("all rows, three directions: speed-up", "conv", "", "geomean", ">=", 1.5),
+    Target("16-bit, three directions: speed-up", "conv", "16-bit", "lowest", ">=", 0.9),
+    Target(
+        "thin and grouped, three directions: speed-up",
+        *("conv", "", "geomean", ">=", 3),
+        asked=_is_thin_or_grouped,
+    ),
+    _per_element("highest", "<=", 1.1),
+    _per_element("lowest", ">=", 0.9),
     _choice("conv", "workloads"),
     _choice("held-out", "held-out shapes"),
     Target(
@@ -108,6 +149,20 @@ _GPU_TARGETS = [
     Target("BatchNorm, channels-last: speed-up", "batch-norm", "channels-last", "lowest", ">=", 1),
     Target(
         "BatchNorm, channels-first: speed-up", "batch-norm", "channels-first", "geomean", ">=", 1.5
+    ),
+    Target("Flux decoder: speed-up", "decoder", "", "lowest", ">=", 2, caveats=_COMPILED),
+    Target("Flux decoder: error / torch's", "decoder", "", "highest", "<=", 1, _error_ratio),
+    Target(
+        "Flux decoder, first call: seconds",
+        *("decoder", "first-call", "highest", "<=", 1),
+        figure=Row.seconds,
+        asked=lambda row: True,
+    ),
+    *_under_budget("1024x1024", 0.85, 1.2),
+    *_under_budget("1024x1024", 0.5, 1.7),
+    *_under_budget("4096x4096", 8, None),
+    Target(
+        "Wan 2.1 decoder: speed-up", "video-decoder", "", "lowest", ">=", 1.7, caveats=_COMPILED
     ),
     Target("ResNet-50 step: speed-up", "training", "resnet50 eager", "lowest", ">=", 1.1),
     Target("ResNeXt-50 step: speed-up", "training", "resnext50 eager", "lowest", ">=", 1.15),

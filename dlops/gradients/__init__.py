@@ -23,6 +23,7 @@ _RULES: dict[str, Callable[[Step], Gradients]] = {
     "rms_norm": norm.rms_norm,
     "batch_norm": norm.batch_norm,
     "batch_norm_training": norm.batch_norm_training,
+    "softmax": norm.softmax,
     "copy": lambda step: {"x": step.dy},
 }
 
@@ -45,7 +46,7 @@ def saved_for_backward(
 def _saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
     if op.kind not in _RULES:
         return []
-    names = set(op.inputs) - set(op.mutates)
+    names = {"out"} if op.kind == "softmax" else set(op.inputs) - set(op.mutates)
     if op.kind == "conv" and activation == "relu":
         names = names - {"bias", "residual"} | {"out"}
     elif activation is None:

@@ -23,6 +23,15 @@ def rms_norm(step: Step) -> Gradients:
     return gradients | _by_name(step.run(RMS_NORM_BACKWARD, dy, *_x_weight_bias(step)))
 
 
+def softmax(step: Step) -> Gradients:
+    y, dy = step.glue.float32(step.saved["out"]), step.glue.float32(step.dy)
+    layout = shapes.image_layout(y.ndim, step.settings["layout"])
+    channels = [axis for axis, letter in enumerate(layout) if letter in "GC"]
+    restored = tuple(None if letter in "GC" else slice(None) for letter in layout)
+    mean = step.glue.sum(y * dy, channels)[restored]
+    return {"x": step.settings["scale"] * y * (dy - mean)}
+
+
 def batch_norm(step: Step) -> Gradients:
     mean, var = (step.glue.float32(step.saved[name]) for name in ("mean", "var"))
     return _batch_norm(step, mean, (var + step.settings["eps"]) ** -0.5, frozen_stats=True)

@@ -21,8 +21,18 @@ OPS = (
     "batch_norm_backward",
     "copy",
     "fused_conv",
+    "softmax",
 )
-PASSES = ("Convolve", "ConvolveBack", "Correlate", "Sum", "Normalise", "NormaliseBack", "Update")
+PASSES = (
+    "Convolve",
+    "ConvolveBack",
+    "Correlate",
+    "Sum",
+    "Normalise",
+    "NormaliseBack",
+    "Exponentiate",
+    "Update",
+)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _SCALARS: dict[str, Callable[[str, Any], Any]] = {
     "num_groups": parse.integer,
     "eps": parse.real,
     "momentum": parse.real,
+    "scale": parse.real,
     "activation": parse.activation,
     "norm_activation": parse.activation,
     "stats_groups": parse.integer,
@@ -186,6 +187,7 @@ BATCH_NORM_BACKWARD = _op(
     f"{_GRADIENTS} dresidual",
     "layout kernel eps activation frozen_stats",
 )
+SOFTMAX = _op("softmax", "x", "out", "layout kernel scale")
 COPY = _op("copy", "x", "out", "kernel")
 
 FP16_CONV3D = replace(CONV, name="fp16_conv3d", rank=3, channels_last=True)

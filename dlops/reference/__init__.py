@@ -25,6 +25,7 @@ from .normalisation import (
     merge_stats,
     rms_norm,
     rms_norm_backward,
+    softmax,
 )
 
 __all__ = [
@@ -48,4 +49,5 @@ __all__ = [
     "merge_stats",
     "rms_norm",
     "rms_norm_backward",
+    "softmax",
 ]

@@ -198,6 +198,17 @@ def rms_norm(
     return deliver(norm.padded(result, padding, padding_mode, history), **call)
 
 
+def softmax(
+    x: Any, *, scale: float = 1.0, layout: str | None = None, **call: Unpack[CallOptions]
+) -> Array:
+    """exp(scale * x) / its sum over channels"""
+    norm = _Norm(x, layout)
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scale * (norm.x - norm.x.max(1, keepdims=True, initial=-np.inf)))
+        result = weights / weights.sum(1, keepdims=True)
+    return deliver(norm.padded(result, 0, "zeros", None), **call)
+
+
 def rms_norm_backward(
     dy: Any,
     x: Any,

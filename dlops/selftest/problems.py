@@ -158,6 +158,7 @@ def _norms(title: str, shape: Shape, dtype: str, channels_last: bool) -> Iterato
     yield source.problem("group_norm_backward", dy=dy, **affine, **grouping)
     yield source.problem("rms_norm_backward", dy=dy, **affine)
     yield source.problem("batch_norm", **affine, mean=mean, var=np.abs(mean), residual=dy)
+    yield source.problem("softmax", x=x, scale=1.5)
     yield source.problem("batch_norm_training", **affine)
     yield source.problem("batch_norm_backward", dy=dy, **affine, residual=x.copy("K"))
     # Channels-first results of channels-last data, and the reverse, move through a transpose.

@@ -2,6 +2,7 @@
 #include "src_cpu/simd/copy.h"
 #include "src_cpu/simd/elementwise.h"
 #include "src_cpu/simd/multiply.h"
+#include "src_cpu/simd/softmax.h"
 #include "src_cpu/simd/sums.h"
 
 namespace dlops::cpu {
@@ -29,6 +30,8 @@ constinit const Kernels DLOPS_ISA_TABLE = {
     .sum = sum,
     .sum_squares = sum_squares,
     .sum_products = sum_products,
+
+    .softmax = softmax,
 };
 
 }  // namespace dlops::cpu

@@ -160,6 +160,24 @@ struct NormaliseBack : NormTerms {
   }
 };
 
+// The softmax of one pixel.
+struct Exponentiate {
+  Array x, out;
+  double scale;
+
+  DLOPS_SHARED_CODE void operator()(i64 index) const {
+    Point pixels = x.shape;
+    pixels.c = 1;
+    Point at = pixels.unflatten(index);
+    double peak = -infinity(), sum = 0;
+    for (at.c = 0; at.c < x.shape.c; ++at.c) peak = max_of(peak, x.get(at));
+    for (at.c = 0; at.c < x.shape.c; ++at.c) sum += exponential(scale * (x.get(at) - peak));
+    for (at.c = 0; at.c < x.shape.c; ++at.c) {
+      out.set(at, exponential(scale * (x.get(at) - peak)) / sum);
+    }
+  }
+};
+
 // to = keep * to + scale * f(the sum of from's parts), with zeros past the end of `from`.
 struct Update {
   enum class Function : i32 { identity, inverse_root, inverse_square, squared_distance };

@@ -1,0 +1,134 @@
+"""Turn a latent into a PNG, or into a folder of frames.
+
+The latent is a .npy or .safetensors file, [N, Z, H, W] for a picture or [N, Z, T, H, W] for a
+video; the N axis may be left out. It is used as diffusers' vae.decode takes it, so undo a sampler's
+scaling with --scale and --shift.
+"""
+
+import argparse
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import dlops
+
+from .output import format_seconds, print_json
+
+_UNITS = {"": 0, "K": 10, "M": 20, "G": 30}
+_LATENT_NAMES = ("latent_tensor", "latents", "latent", "samples")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("latent", type=Path, help="a .npy file, or a .safetensors or ComfyUI .latent file")
+    add("--vae", type=Path, required=True, help="a diffusers folder or a .safetensors file")
+    add("-o", "--output", type=Path, required=True, help="a .png, or a folder for several pictures")
+    add("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else the CPU)")
+    add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU")
+    add("--memory-budget", metavar="BYTES", help="such as 512M or 1.5G; for pictures")
+    add("--scale", type=float, default=1.0, help="decode latent / SCALE + SHIFT")
+    add("--shift", type=float, default=0.0)
+
+
+def _bytes(text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMG]?)(?:I?B)?", text.upper())
+    if match is None:
+        raise ValueError(f"--memory-budget {text} is not a size, such as 512M or 1.5G")
+    return int(float(match[1]) * 2 ** _UNITS[match[2]])
+
+
+def _read_latent(path: Path) -> Any:
+    from ..vae.checkpoint import open_safetensors
+
+    if path.suffix == ".npy":
+        try:  # mapped, so that a header cannot ask for more than the file holds
+            latent = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+        if latent.dtype.kind != "f":
+            raise ValueError(f"{path} holds {latent.dtype}; save the latent as float32")
+        return np.array(latent, np.float32)
+    shapes, fetch = open_safetensors(path)
+    names = [name for name in _LATENT_NAMES if name in shapes] or list(shapes)
+    if len(names) != 1:
+        raise ValueError(f"{path} holds {len(shapes)} tensors; name the latent {_LATENT_NAMES[0]}")
+    return np.asarray(fetch(names[0]), np.float32)
+
+
+def _default_device() -> str:
+    usable = (
+        f"{runtime['name']}:{index}"
+        for runtime in dlops.info()["runtimes"]
+        for index, device in enumerate(runtime["devices"])
+        if device["target"]
+    )
+    return next(usable, "cpu")
+
+
+def _pictures(decoder: Any, z: dlops.Tensor, budget: int | None) -> Iterator[dlops.Tensor]:
+    """[3, H, W] for each sample, or for each frame of each sample."""
+
+    def show(done: int, total: int) -> None:
+        print(f"\r{done}/{total}", end="\r" if done == total else "", file=sys.stderr, flush=True)
+
+    for sample in (z[at : at + 1] for at in range(z.shape[0])):
+        if z.ndim == 4:
+            progress = show if sys.stderr.isatty() else None
+            yield decoder(sample, memory_budget=budget, progress=progress)[0]
+        else:
+            for chunk in decoder.chunks(sample):
+                yield from (chunk[0, :, frame] for frame in range(chunk.shape[2]))
+
+
+def _pixels(picture: dlops.Tensor) -> Any:
+    values = picture.numpy().astype(np.float32).transpose(1, 2, 0)
+    if not np.isfinite(values).all():
+        raise ValueError("the picture holds NaN or infinity; try --dtype float32, or check --scale")
+    return np.rint(np.clip(values * 127.5 + 127.5, 0, 255)).astype(np.uint8)
+
+
+def run(args: argparse.Namespace) -> int:
+    from PIL import Image
+
+    from ..vae import load_decoder
+
+    budget, device = _bytes(args.memory_budget), args.device or _default_device()
+    if args.scale == 0 or not math.isfinite(args.scale + args.shift):
+        raise ValueError(f"--scale {args.scale:g} and --shift {args.shift:g} give no latent")
+    if not args.output.parent.is_dir():
+        raise ValueError(f"cannot write {args.output}: there is no folder {args.output.parent}")
+    latent = _read_latent(args.latent) / np.float32(args.scale) + np.float32(args.shift)
+    dtype = args.dtype or ("float32" if device == "cpu" else "bfloat16")
+    decoder = load_decoder(args.vae, like=dlops.empty((1,), dtype, device))
+    z = dlops.asarray(latent, device)
+    z = z[None] if z.ndim == len(decoder.latent_axes) + 1 else z
+    samples, channels, *frames, height, width = decoder.result_shape(decoder.latent_shape(z))
+    count, single = samples * math.prod(frames), args.output.suffix.lower() == ".png"
+    if frames and budget is not None:
+        raise ValueError("a video is always decoded a few frames at a time; drop --memory-budget")
+    if channels not in (3, 4):
+        raise ValueError(f"{args.vae} decodes to {channels} channels, and a PNG takes 3 or 4")
+    if single and count != 1:
+        raise ValueError(f"{args.latent} decodes to {count} pictures; pass a folder as --output")
+
+    start = time.perf_counter()
+    paths = [args.output] if single else [args.output / f"{at:05}.png" for at in range(count)]
+    for path, picture in zip(paths, _pictures(decoder, z, budget), strict=True):
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(_pixels(picture)).save(path)
+    seconds = time.perf_counter() - start
+    if args.json:
+        files = [str(path) for path in paths]
+        print_json({"files": files, "width": width, "height": height, "seconds": seconds})
+    else:
+        took = f"{format_seconds(seconds)} on {device}"
+        print(f"wrote {count} x {width}x{height} to {args.output} in {took}")
+    return 0

@@ -1,0 +1,31 @@
+"""Weights in the memory order that the kernels read fastest."""
+
+from dlops import shapes
+from dlops.creation import copy
+from dlops.dispatch import Array
+from dlops.errors import InvalidValueError
+from dlops.frameworks import adapter_for
+from dlops.ops.table import COPY
+
+
+def pack_weight(weight: Array, *, weight_layout: str | None = None) -> Array:
+    """A copy of a convolution's weight that a forward convolution reads without repacking.
+
+    The shape, and so `weight_layout`, stay as they are: only the strides change, to OHWI order.
+    The copy has no gradient. A JAX array has no strides, and is returned as it is.
+    """
+    adapter = adapter_for(type(weight))
+    view = adapter.outline(COPY, 0, weight)
+    layout = shapes.conv_layouts(len(view.shape), len(view.shape), None, weight_layout)[1]
+    if len(view.shape) < 3 or not len(layout) == len(set(layout) & set("GOIDHW")) == len(
+        view.shape
+    ):
+        raise InvalidValueError(
+            f"pack_weight: weight has the shape {view.shape}, which weight_layout "
+            f"{weight_layout or 'OIHW'!r} does not describe; name each axis once"
+        )
+    if adapter.results_are_row_major:
+        return weight
+    order = [layout.index(letter) for letter in "GODHWI" if letter in layout]
+    source = weight.detach() if hasattr(weight, "detach") else weight
+    return copy(source, out=adapter.allocator(view.packed(order))())

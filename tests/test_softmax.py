@@ -1,0 +1,98 @@
+"""softmax on every device and kernel, and `pack_weight`."""
+
+import numpy as np
+import pytest
+import support
+
+import dlops
+from dlops import reference
+
+
+def random(shape, dtype="float32"):
+    values = 4 * np.random.default_rng(0).standard_normal(shape)
+    return values.astype(dlops.empty((), dtype).dtype)
+
+
+def kernels_for(x, **options):
+    found = dlops.candidates(dlops.softmax, x, **options)
+    return {"reference", *(c.kernel for c in found if not c.declined)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2, 3, 1), "float32"),
+        ((3, 2, 77), "float16"),
+        ((1, 2, 1048), "bfloat16"),
+        ((1, 1, 33000), "float32"),
+    ],
+)
+def test_every_kernel_in_place_and_into_a_view(device, shape, dtype):
+    x, options = random(shape, dtype), {"scale": 0.7, "layout": "NWC"}
+    wanted = reference.softmax(x, **options)
+    for kernel in kernels_for(device.put(x), **options):
+        same, view = device.put(x.copy()), device.put(support.canaried(np.zeros_like(x)))
+        dlops.softmax(same, out=same, kernel=kernel, **options)
+        support.assert_close(device.get(same), wanted, x.dtype, magnitude=wanted)
+    dlops.softmax(device.put(x), out=view, **options)
+    support.assert_close(device.get(view), wanted, x.dtype, magnitude=wanted)
+
+
+def test_channels_first_and_reversed(device):
+    x = random((2, 21, 3, 4, 5))[:, ::-1, :, 1:]
+    support.assert_close(device.get(dlops.softmax(device.put(x))), reference.softmax(x), x.dtype)
+
+
+def test_masks_huge_values_and_nan(device):
+    x = np.zeros((5, 1040), np.float32)
+    x[0, 2:], x[1], x[2, 7], x[3, :2], x[4] = -np.inf, -np.inf, np.nan, (3e38, -3e38), -1e30
+    wanted = np.zeros(x.shape)
+    wanted[0, :2], wanted[1:3], wanted[3, 0], wanted[4] = 0.5, np.nan, 1, 1 / 1040
+    np.testing.assert_allclose(reference.softmax(x), wanted)
+    for kernel in kernels_for(device.put(x)):
+        result = device.get(dlops.softmax(device.put(x), kernel=kernel))
+        np.testing.assert_allclose(result, wanted, rtol=1e-5, err_msg=kernel)
+
+
+@pytest.mark.parametrize("scale", [0, -1, 1e-60, float("nan"), float("inf")])
+def test_the_scale_must_be_positive(scale):
+    with pytest.raises(dlops.InvalidValueError, match="softmax: scale is"):
+        dlops.softmax(random((2, 3)), scale=scale)
+
+
+def test_torch_gradient_and_meta_shape():
+    torch = pytest.importorskip("torch")
+    x, dy = torch.from_numpy(random((2, 2, 3, 5)))
+    x.requires_grad_()
+    ours, theirs = dlops.softmax(x, scale=0.3, layout="NWC"), torch.softmax(0.3 * x, -1)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, dy) for y in (ours, theirs)))
+    assert dlops.softmax(x.detach().to("meta")).shape == x.shape
+
+
+def test_jax_gradient_under_jit_and_vmap():
+    jax = pytest.importorskip("jax")
+    x, dy = jax.numpy.asarray(random((2, 4, 2, 5, 3)))
+
+    def gradient(softmax):
+        return jax.jit(jax.grad(lambda x: (jax.vmap(softmax)(x) * dy).sum()))(x)
+
+    wanted = gradient(lambda x: jax.nn.softmax(x / 2, 1))
+    np.testing.assert_allclose(gradient(lambda x: dlops.softmax(x, scale=0.5)), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(("layout", "axes"), [(None, (0, 1, 2, 3)), ("HWIO", (2, 3, 1, 0))])
+def test_a_packed_weight_is_equal_and_is_not_repacked(gpu, layout, axes):
+    weight = random((64, 64, 3, 3), "float16").transpose(axes).copy()
+    packed = dlops.pack_weight(gpu.put(weight), weight_layout=layout)
+    np.testing.assert_array_equal(packed.numpy(), weight)
+    assert packed.transpose(np.argsort(axes).tolist()).strides == (576, 1, 192, 64)
+    x = gpu.put(random((1, 32, 32, 64), "float16"))
+    assert not dlops.explain(dlops.conv, x, packed, layout="NHWC", weight_layout=layout).copies
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((4, 4), None), ((4, 4, 3), "OIHW"), ((4, 4, 3), "OOW")]
+)
+def test_pack_weight_refuses_a_wrong_layout(shape, layout):
+    with pytest.raises(dlops.InvalidValueError, match="weight"):
+        dlops.pack_weight(random(shape), weight_layout=layout)

@@ -1,0 +1,189 @@
+"""The decoders against diffusers: every model, framework and way to save memory."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pytest
+from vae_models import GROUPS, error, expected, latent, model, torch
+
+import dlops
+from dlops.vae import BudgetError, layers, load_decoder, stages
+
+CLOSE = 1e-4
+
+
+def load(name, like):
+    return load_decoder(model(name).state_dict(), like=like, norm_groups=GROUPS)
+
+
+def least_budget(decoder, z):
+    with pytest.raises(BudgetError) as refusal:
+        decoder(z, memory_budget=0)
+    assert str(refusal.value.least_bytes) in str(refusal.value)
+    return refusal.value.least_bytes
+
+
+def traced_peak(function):
+    tracemalloc.start()
+    try:
+        result = function()
+        return result, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["sd", "flux", "flux2", "no attention"])
+@pytest.mark.parametrize("size", [(1, 1), (7, 5)])
+def test_pictures_match_diffusers(name, size):
+    z = latent(name, *size, batch=2)
+    assert error(load(name, z)(z), expected(name, z)) < CLOSE
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3, 4, 8])
+def test_videos_match_diffusers_in_any_chunks(frames):
+    z = latent("wan", frames, 3, 2, batch=2)
+    decoder, wanted = load("wan", z), expected("wan", z)
+    assert 0 < np.mean(np.abs(wanted) == 1) < 0.5  # the clamp has work to do
+    assert error(decoder(z), wanted) < CLOSE
+    assert error(decoder(z, memory_budget=least_budget(decoder, z)), wanted) < CLOSE
+    assert error(np.concatenate(list(decoder.chunks(z)), 2), wanted) < CLOSE
+
+
+@pytest.mark.parametrize(("name", "size"), [("flux", (4, 4)), ("wan", (2, 1, 1))])
+def test_on_each_device(device, name, size):
+    if device.is_model and (name == "wan" or device.arch not in ("gfx1201", "gfx942", "sm_80")):
+        pytest.skip("the host model takes too long for more")
+    z = latent(name, *size)
+    on_device = device.put(z)
+    result = load(name, on_device)(on_device)
+    assert isinstance(result, dlops.Tensor)
+    assert error(result.numpy(), expected(name, z)) < CLOSE
+
+
+@pytest.mark.parametrize(("name", "size"), [("sd", (8, 6)), ("wan", (4, 4, 4))])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_error_is_no_larger_than_torchs(name, size, dtype):
+    z = torch.from_numpy(latent(name, *size)).to(
+        "cuda" if torch.cuda.is_available() else "cpu", dtype
+    )
+    narrow = copy.deepcopy(model(name)).to(z.device, dtype)
+    wanted = copy.deepcopy(narrow).to("cpu", torch.float32).decode(z.cpu().float()).sample
+    decoder = load_decoder(narrow.state_dict(), like=z, norm_groups=GROUPS)
+    bound = (narrow.decode(z).sample.cpu() - wanted).norm()
+    for budget in (None, least_budget(decoder, z)):
+        result = decoder(z, memory_budget=budget)
+        assert (result.dtype, result.device) == (dtype, z.device)
+        assert (result.cpu() - wanted).norm() <= 1.05 * bound
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax.numpy", "cupy"])
+@pytest.mark.parametrize(("name", "size"), [("sd", (5, 4)), ("wan", (4, 2, 2))])
+def test_results_belong_to_the_framework(framework, name, size):
+    z = latent(name, *size)
+    given = pytest.importorskip(framework).asarray(z)
+    decoder = load(name, given)
+    for budget in (None, least_budget(decoder, given)):
+        result = decoder(given, memory_budget=budget)
+        assert type(result) is type(given)
+        assert error(dlops.asarray(result).numpy(), expected(name, z)) < CLOSE
+
+
+def test_autograd_and_autocast_change_nothing():
+    z = torch.from_numpy(latent("sd", 3, 3))
+    decoder = load("sd", z)
+    with torch.autocast("cpu"):
+        result = decoder(z.clone().requires_grad_())
+    with torch.inference_mode():
+        assert torch.equal(result, decoder(z))
+
+
+def test_jax_tracing_is_refused():
+    jax = pytest.importorskip("jax")
+    z = jax.numpy.asarray(latent("sd", 2, 2))
+    with pytest.raises(dlops.UnsupportedError, match="outside jit"):
+        jax.jit(load("sd", z))(z)
+
+
+@pytest.mark.parametrize("rows", [2, 4, 6])
+@pytest.mark.parametrize("keeps_hidden", [True, False])
+@pytest.mark.parametrize("keeps_upsampled", [True, False])
+def test_every_way_gives_the_same_picture(monkeypatch, rows, keeps_hidden, keeps_upsampled):
+    def way(stage, height, width):
+        may_drop = getattr(stage, "shortcut", None) is not None
+        return stages.Way(rows, keeps_hidden, keeps_upsampled or not may_drop)
+
+    for kind in (stages.Stage, stages.SelfAttention):
+        monkeypatch.setattr(kind, "whole", way)
+    z = latent("sd", 7, 3)
+    z += np.linspace(-3, 3, 7, dtype=np.float32)[:, None]  # so that strips differ in tone
+    assert error(load("sd", z)(z), expected("sd", z)) < CLOSE
+
+
+def test_video_attention_in_chunks(monkeypatch):
+    monkeypatch.setattr(layers, "_MOST_SCORES", 1)
+    monkeypatch.setattr(layers, "_LEAST_QUERIES", 4)
+    z = latent("wan", 2, 3, 2)
+    assert error(load("wan", z)(z), expected("wan", z)) < CLOSE
+
+
+def test_a_budget_is_kept_and_the_least_is_exact():
+    z = latent("sd", 48, 32)
+    decoder = load("sd", z)
+    decoder(z)
+    whole, unbounded = traced_peak(lambda: decoder(z))
+    least = least_budget(decoder, z)
+    assert least < unbounded / 2
+    with pytest.raises(BudgetError):
+        decoder(z, memory_budget=least - 1)
+    for budget in (least, least * 1.5):
+        decoder(z, memory_budget=budget)  # the plans and their caches are not the decode's
+        result, peak = traced_peak(lambda budget=budget: decoder(z, memory_budget=budget))
+        assert peak <= budget
+        assert error(result, whole) < CLOSE
+
+
+def test_video_memory_does_not_grow_with_the_frames():
+    def peak(frames):
+        z = latent("wan", frames, 4, 4)
+        decoder = load("wan", z)
+        sum(1 for _ in decoder.chunks(z))
+        return traced_peak(lambda: sum(1 for _ in decoder.chunks(z)))[1]
+
+    assert peak(21) < 1.05 * peak(9)
+
+
+@pytest.mark.parametrize(("name", "size"), [("flux", (2, 2)), ("wan", (6, 1, 1))])
+def test_progress_rises_to_its_total(name, size):
+    z, seen = latent(name, *size, batch=2), []
+    load(name, z)(z, progress=lambda done, total: seen.append((done, total)))
+    done, totals = zip(*seen, strict=True)
+    assert len(done) > 2
+    assert list(done) == sorted(set(done))
+    assert set(totals) == {done[-1]}
+
+
+@pytest.mark.parametrize(("name", "size"), [("flux", (2, 2)), ("wan", (2, 1, 1))])
+def test_an_empty_batch(name, size):
+    z = latent(name, *size)
+    assert load(name, z)(z[:0]).shape == (0, *expected(name, z).shape[1:])
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda z: z[0], {}, r"shape \(4, 2, 2\).*takes \(N, 4, H, W\)"),
+        (lambda z: z[:, :3], {}, r"takes \(N, 4, H, W\)"),
+        (lambda z: z[:, :, :0], {}, "at least one pixel"),
+        (lambda z: z.astype(np.int32), {}, "z has the type int32"),
+        (lambda z: z.tolist(), {}, "z is of type list"),
+        (np.copy, {"memory_budget": "1GB"}, "number of bytes"),
+        (np.copy, {"memory_budget": -1}, "number of bytes"),
+        (np.copy, {"memory_budget": float("nan")}, "number of bytes"),
+        (np.copy, {"progress": True}, "pass a function"),
+    ],
+)
+def test_bad_calls_are_refused(change, options, message):
+    z = latent("sd", 2, 2)
+    with pytest.raises(dlops.Error, match=message):
+        load("sd", z)(change(z), **options)

@@ -1,0 +1,192 @@
+"""Checkpoints in each form, broken ones, and `dlops decode`."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from vae_models import GROUPS, diffusers, error, expected, latent, model, torch
+
+import dlops
+from dlops.cli import main
+from dlops.vae import load_decoder, naming
+
+safetensors = pytest.importorskip("safetensors.torch")
+Image = pytest.importorskip("PIL.Image")
+
+LIKE = np.zeros(1, np.float32)
+
+
+def ldm_state(name):
+    """The names of an SD checkpoint, whose attention is 1x1 convolutions."""
+    last, state = len(model(name).config.block_out_channels) - 1, {}
+    for key, tensor in model(name).state_dict().items():
+        key = re.sub(r"up_blocks\.(\d)\.resnets", lambda m: f"up.{last - int(m[1])}.block", key)
+        key = re.sub(
+            r"up_blocks\.(\d)\.upsamplers\.0", lambda m: f"up.{last - int(m[1])}.upsample", key
+        )
+        key = re.sub(r"mid_block\.resnets\.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}", key)
+        for ours, theirs in (
+            *(("mid_block.attentions.0", "mid.attn_1"), ("to_out.0", "proj_out"), ("to_", "")),
+            *(("group_norm", "norm"), ("conv_shortcut", "nin_shortcut"), ("conv_norm_", "norm_")),
+        ):
+            key = key.replace(ours, theirs)
+        state[f"first_stage_model.{key}"] = tensor[..., None, None] if tensor.ndim == 2 else tensor
+    return state
+
+
+def wan_state():
+    state = {}
+    for key, tensor in model("wan").state_dict().items():
+        if key.startswith(("encoder", "quant_conv")):
+            continue
+        key = re.sub(
+            r"up_blocks\.(\d)\.resnets\.(\d)",
+            lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}",
+            key,
+        )
+        key = re.sub(
+            r"up_blocks\.(\d)\.upsamplers\.0", lambda m: f"upsamples.{4 * int(m[1]) + 3}", key
+        )
+        for ours, theirs in (
+            *(("norm1", "residual.0"), ("conv1", "residual.2"), ("norm2", "residual.3")),
+            *(("conv2", "residual.6"), ("conv_shortcut", "shortcut"), ("conv_in", "conv1")),
+            *(("mid_block.resnets.0", "middle.0"), ("mid_block.resnets.1", "middle.2")),
+            *(("mid_block.attentions.0", "middle.1"), ("post_quant_conv", "conv2")),
+            *(("norm_out", "head.0"), ("conv_out", "head.2")),
+        ):
+            key = key.replace(ours, theirs)
+        state[key] = tensor
+    return state
+
+
+@pytest.mark.parametrize(("name", "size"), [("sd", (3, 2)), ("wan", (2, 2, 1))])
+def test_single_file_names(tmp_path, name, size):
+    state, z = wan_state() if name == "wan" else ldm_state(name), latent(name, *size)
+    safetensors.save_file(state, tmp_path / "vae.safetensors")
+    decoder = load_decoder(tmp_path / "vae.safetensors", like=z, norm_groups=GROUPS)
+    assert error(decoder(z), expected(name, z)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["sd", "wan"])
+def test_diffusers_reads_those_names_in_the_same_way(name):
+    converters = pytest.importorskip(f"{diffusers.__name__}.loaders.single_file_utils")
+    if name == "wan":
+        state = wan_state()
+        theirs = converters.convert_wan_vae_to_diffusers(dict(state))
+    else:
+        state = ldm_state(name)
+        theirs = converters.convert_ldm_vae_checkpoint(dict(state), model(name).config)
+    ours = naming.diffusers_names(state)
+    assert ours.keys() == {key for key in theirs if key.startswith(("decoder", "post_quant"))}
+    assert all(torch.equal(state[ours[key]].flatten(), theirs[key].flatten()) for key in ours)
+
+
+@pytest.mark.parametrize("saving", [{}, {"max_shard_size": "100KB"}, {"variant": "fp16"}])
+def test_a_pipelines_folder_gives_weights_and_groups(tmp_path, saving):
+    model("flux2").save_pretrained(tmp_path / "vae", **saving)
+    z = latent("flux2", 2, 3)
+    assert error(load_decoder(str(tmp_path), like=z)(z), expected("flux2", z)) < 1e-4
+
+
+def test_a_bfloat16_file(tmp_path):
+    state = {key: tensor.bfloat16() for key, tensor in model("32 groups").state_dict().items()}
+    safetensors.save_file(state, tmp_path / "vae.safetensors")
+    z, wide = latent("32 groups", 3, 3), {key: tensor.float() for key, tensor in state.items()}
+    pictures = [load_decoder(each, like=z)(z) for each in (tmp_path / "vae.safetensors", wide)]
+    np.testing.assert_array_equal(*pictures)
+
+
+def huge(*shape):
+    return np.broadcast_to(np.float32(0), shape)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("conv_in.weight", None, "holds no decoder"),
+        ("conv_out.bias", None, "lacks decoder.conv_out.bias"),
+        ("up_blocks.0.upsamplers.0.conv.weight", None, "lacks decoder.up_blocks.0.upsamplers"),
+        ("up_blocks.2.resnets.1.conv1.weight", None, "layers that dlops does not know"),
+        ("conv_out.weight", huge(3, 1 << 40, 3, 3), r"need \(any, 16, 3, 3\)"),
+        ("conv_out.weight", huge(1 << 40, 16, 3, 3), r"conv_out.bias has the shape \(3,\)"),
+        ("conv_in.weight", huge(0, 4, 3, 3), r"has the shape \(0, 4, 3, 3\)"),
+        ("conv_norm_out.bias", huge(16, 1), r"need \(16\)"),
+        ("conv_out.bias", np.zeros(3, np.int8), "has the type int8"),
+        ("mid_block.resnets.0.norm1.conv_y.weight", huge(1), "such as .*conv_y.weight"),
+    ],
+)
+def test_a_wrong_tensor_is_named(key, value, message):
+    state = {**model("sd").state_dict(), f"decoder.{key}": value}
+    with pytest.raises(dlops.Error, match=message):
+        load_decoder(state, like=LIKE, norm_groups=GROUPS)
+
+
+def test_wrong_sources_are_refused(tmp_path):
+    def refused(message, source, like=LIKE):
+        with pytest.raises(dlops.Error, match=message):
+            load_decoder(source, like=like)
+
+    refused("does not exist", tmp_path / "absent")
+    refused("has no diffusion_pytorch_model", tmp_path)
+    refused("state_dict", model("sd"))
+    refused("pass norm_groups", model("sd").state_dict())
+    refused("like has the type float64", tmp_path, np.zeros(1))
+    model("sd").save_pretrained(tmp_path)
+    for text, message in (('{"act_fn": "relu"}', "act_fn"), ("[", "not JSON"), ("[]", "object")):
+        (tmp_path / "config.json").write_text(text)
+        refused(message, tmp_path)
+    file = tmp_path / "diffusion_pytorch_model.safetensors"
+    for content in (file.read_bytes()[:-9], (1 << 60).to_bytes(8, "little") + b"{}", b""):
+        file.write_bytes(content)
+        refused("not a whole safetensors file", file)
+
+
+def decode(folder, name, latent_file, output, *more):
+    model(name).save_pretrained(folder / "vae")
+    paths = [folder / latent_file, "--vae", folder / "vae", "-o", folder / output]
+    return main(["decode", *map(str, paths), "--device", "cpu", *more])
+
+
+def assert_picture(path, wanted):
+    pixels = np.asarray(Image.open(path), np.float32).transpose(2, 0, 1)
+    np.testing.assert_allclose(pixels, np.clip(wanted + 1, 0, 2) * 127.5, atol=0.52)
+
+
+def test_decode_writes_a_png(tmp_path):
+    z = latent("sd", 5, 4)
+    np.save(tmp_path / "z.npy", (z[0] - 0.25) * 2)
+    more = ("--scale", "2", "--shift", "0.25", "--memory-budget", "1.5GiB")
+    assert decode(tmp_path, "sd", "z.npy", "out.png", *more) == 0
+    assert_picture(tmp_path / "out.png", expected("sd", z)[0])
+
+
+def test_decode_writes_frames(tmp_path, capsys):
+    z = latent("wan", 4, 2, 3)
+    tensors = {"latent_tensor": torch.from_numpy(z), "latent_format_version_0": torch.zeros(0)}
+    safetensors.save_file(tensors, tmp_path / "z.latent")
+    assert decode(tmp_path, "wan", "z.latent", "frames", "--json") == 0
+    files, wanted = json.loads(capsys.readouterr().out)["files"], expected("wan", z)[0]
+    assert len(files) == 13
+    for frame, file in enumerate(files):
+        assert_picture(file, wanted[:, frame])
+
+
+@pytest.mark.parametrize(
+    ("z", "more", "message"),
+    [
+        (np.zeros((2, 4, 2, 2)), (), "2 pictures; pass a folder"),
+        (np.zeros((3, 2, 2)), (), r"takes (N, 4, H, W)"),
+        (np.zeros((4, 2, 2), int), (), "holds int64"),
+        (np.array([{}]), (), "not a whole .npy file"),
+        (np.full((4, 2, 2), np.nan), (), "NaN"),
+        (np.zeros((4, 2, 2)), ("--memory-budget", "1K"), "needs at least"),
+        (np.zeros((4, 2, 2)), ("--memory-budget", "lots"), "not a size"),
+        (np.zeros((4, 2, 2)), ("--scale", "0"), "give no latent"),
+    ],
+)
+def test_decode_refuses_in_one_line(tmp_path, capsys, z, more, message):
+    np.save(tmp_path / "z.npy", z)
+    assert decode(tmp_path, "sd", "z.npy", "out.png", *more) != 0
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out.png").exists()
