@@ -5,20 +5,23 @@ DLOPS_TARGETS ?= all
 DLOPS_WERROR ?= OFF
 # Shared by the build in place and the wheel's.
 DLOPS_BUILD_CACHE ?= $(CURDIR)/build/kernels/cache
+# ONNX Runtime's headers come from conda-forge. Without them, its custom ops are left out.
+DLOPS_ONNXRUNTIME ?= $(if $(shell command -v micromamba),$(CURDIR)/build/onnxruntime)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-export DLOPS_TARGETS DLOPS_BUILD_CACHE
+export DLOPS_TARGETS DLOPS_BUILD_CACHE DLOPS_ONNXRUNTIME
 C_FILES = $(shell find $(wildcard bindings examples src_cpu src_hip tests) \
                        -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .PHONY: build demo test test-asan matrix bench lint format wheel clean
 .NOTPARALLEL:
 
-build: $(VENV)/has-build
+build: $(VENV)/has-build | $(DLOPS_ONNXRUNTIME)
 	@echo "Building for DLOPS_TARGETS=$(DLOPS_TARGETS). A target such as gfx1201, or none, is quicker."
 	$(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
-	  -DDLOPS_IN_PLACE=ON -DDLOPS_TARGETS="$(DLOPS_TARGETS)" -DDLOPS_WERROR=$(DLOPS_WERROR)
+	  -DDLOPS_IN_PLACE=ON -DDLOPS_TARGETS="$(DLOPS_TARGETS)" -DDLOPS_WERROR=$(DLOPS_WERROR) \
+	  -DDLOPS_ONNXRUNTIME="$(DLOPS_ONNXRUNTIME)"
 	$(BIN)/cmake --build build
 
 demo: $(VENV)/has-demo build
@@ -53,7 +56,7 @@ format: $(VENV)/has-lint
 	@$(BIN)/clang-format -i $(C_FILES)
 
 # From the source distribution, which proves that complete. auditwheel gives the platform tag.
-wheel: $(VENV)/has-build $(VENV)/has-wheel
+wheel: $(VENV)/has-build $(VENV)/has-wheel | $(DLOPS_ONNXRUNTIME)
 	rm -rf build/wheel dist
 	$(BIN)/python -m build --no-isolation --outdir build/wheel
 	$(BIN)/auditwheel repair --wheel-dir dist build/wheel/*.whl
@@ -61,6 +64,9 @@ wheel: $(VENV)/has-build $(VENV)/has-wheel
 
 clean:
 	rm -rf build dist dlops/include dlops/lib dlops/*.so
+
+$(CURDIR)/build/onnxruntime:
+	.ci/install-onnxruntime $@
 
 # The checkout is importable in the environment, and `dlops` is a command there.
 $(BIN)/dlops:

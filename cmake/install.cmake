@@ -10,6 +10,9 @@ set(header_dir "${CMAKE_INSTALL_INCLUDEDIR}/dlops")
 set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/dlops")
 
 install(TARGETS dlops EXPORT dlops INCLUDES DESTINATION "${header_dir}")
+if(TARGET dlops_onnx)
+  install(TARGETS dlops_onnx LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+endif()
 
 block()
   set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME interface)

@@ -1,5 +1,6 @@
 """`dlops bench`: that it measures what it says, judges rightly and survives a failure."""
 
+import importlib
 import json
 import math
 import sys
@@ -16,7 +17,7 @@ from dlops.cli import main
 
 torch = pytest.importorskip("torch")
 
-from dlops.bench import machine, models, norms  # noqa: E402 (they import torch)
+from dlops.bench import machine, models, norms, onnx_runtime  # noqa: E402 (they import torch)
 
 TINY = ("--rows", "resnet/tiny")
 
@@ -72,7 +73,8 @@ def test_every_section_on_the_cpu(capsys):
     for row in report["rows"][:3]:
         assert 0 < row["ours"][DLOPS]["error"] < 1e-5
         assert 0 < row["peers"]["torch"]["error"] < 1e-5
-    assert all(target["verdict"].endswith("(partial)") for target in report["targets"])
+    measured = [target for target in report["targets"] if target["rows"]]
+    assert [target["verdict"][-9:] for target in measured] == ["(partial)"] * 4
 
 
 @pytest.mark.gpu
@@ -90,6 +92,7 @@ def test_every_section_on_the_gpu(capsys):
         ("training", "convnext", "timm"),
         ("optimized-decode", "*", "diffusers"),
         ("jax-grad", "*3*", "jax"),
+        ("onnx", "decoder", "onnxruntime"),
     ],
 )
 def test_the_frameworks_sections(capsys, monkeypatch, section, rows, package):
@@ -97,7 +100,10 @@ def test_the_frameworks_sections(capsys, monkeypatch, section, rows, package):
     monkeypatch.setitem(models._IMAGES, "cpu", (4, 32))
     monkeypatch.setitem(models._DECODED_SIDE, "cpu", 32)
     monkeypatch.setattr(models, "_VAE_WIDTHS", (32, 32, 64, 64))
+    monkeypatch.setattr(onnx_runtime, "_LATENT_SIDE", 4)
     monkeypatch.setattr(models, "_STEPS_A_SAMPLE", 1)
+    if section == "onnx":
+        importlib.import_module("onnx_models").library()
     status, report = bench(capsys, section, "--rows", rows)
     assert status == 0, report["rows"]
     for row in report["rows"]:

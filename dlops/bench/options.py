@@ -19,10 +19,12 @@ SECTIONS = {
     "decoder-budget": "the same under memory budgets: peaks, times, and a 4096x4096 picture",
     "video-decoder": "dlops.vae's Wan 2.1 decoder against torch.compile",
     "scaling": "a convolution's time per output element at ten times the size",
+    "onnx": "a VAE decoder and ResNet-50 in ONNX Runtime with the custom ops, on the CPU",
     "host": "host time per call, from torch and CuPy",
     "import": "import dlops and the first convolution, in a new process",
 }
-CPU_SECTIONS = ("conv", "group-norm")
+CPU_SECTIONS = ("conv", "group-norm", "onnx")
+GPU_SECTIONS = tuple(name for name in SECTIONS if name != "onnx")
 
 
 @dataclass(frozen=True)

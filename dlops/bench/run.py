@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from . import conv, decoders, host, jax_grad, models, norms
+from . import conv, decoders, host, jax_grad, models, norms, onnx_runtime
 from .machine import machine_for
-from .options import CPU_SECTIONS, SECTIONS, Options
+from .options import CPU_SECTIONS, GPU_SECTIONS, Options
 from .results import Report
 from .session import Session
 
@@ -24,6 +24,7 @@ _RUNNERS: dict[str, Callable[[Session], None]] = {
     "decoder-budget": decoders.budgeted,
     "video-decoder": decoders.video,
     "scaling": conv.scaling,
+    "onnx": onnx_runtime.exported_models,
     "host": host.call_time,
     "import": host.first_call,
 }
@@ -37,7 +38,7 @@ def run(
     `on_row` is given the report each time that a row has been added to it.
     """
     machine = machine_for(options.device)
-    default = CPU_SECTIONS if machine.kind == "cpu" else tuple(SECTIONS)
+    default = CPU_SECTIONS if machine.kind == "cpu" else GPU_SECTIONS
     options = replace(options, sections=options.sections or default)
     report = Report({})
     if options.rows:

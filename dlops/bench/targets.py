@@ -186,6 +186,7 @@ _CPU_TARGETS = [
         for direction, b in (("fwd", 0.8), ("bwd-data", 0.7), ("bwd-weight", 0.7))
     ),
     Target("CPU GroupNorm + SiLU + pad: speed-up", "group-norm", "", "lowest", ">=", 2.0),
+    Target("VAE decoder in ONNX Runtime: speed-up", "onnx", "decoder", "lowest", ">=", 1.0),
 ]
 
 

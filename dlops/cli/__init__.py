@@ -21,6 +21,8 @@ _EXTRAS = {
     "matplotlib": "bench",
     "safetensors": "demo",
     "huggingface_hub": "demo",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
     "PIL": "demo",
     "skimage": "demo",
 }

@@ -1,0 +1,291 @@
+"""`dlops onnx` and the custom ops, against stock ONNX Runtime."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import import_timm
+
+import dlops
+from dlops.cli import main
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+from onnx_models import parse, rewritten, run, session  # noqa: E402
+
+import dlops.cli.onnx  # noqa: E402
+import dlops.onnx  # noqa: E402
+
+SAME = "Conv <pads = [1, 1, 1, 1]>"
+WEIGHTS = {"w": (4, 4, 3, 3), "b": (4,), "g": (4,), "mean": (4,), "var": (4,)}
+
+
+def check(model, *shapes, tolerance=1e-5):
+    """Returns the types of the rewritten model's nodes, and the note on each layer."""
+    rng = np.random.default_rng(1)
+    inputs = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    ours, layers = rewritten(model)
+    assert (ours.graph.input, ours.graph.output) == (model.graph.input, model.graph.output)
+    for result, expected in zip(run(ours, *inputs), run(model, *inputs), strict=True):
+        bound = tolerance * abs(expected).max(initial=0)
+        np.testing.assert_allclose(result, expected, 0, bound, strict=True)
+    nodes = [node for node in ours.graph.node if node.op_type != "Constant"]
+    types = " ".join(f"{node.domain[3:]}.{node.op_type}".lstrip(".") for node in nodes)
+    return types, [layer.note for layer in layers]
+
+
+def image_model(body, outputs="float[?, ?, ?, ?] y", **weights):
+    return parse(f"(float[n, 4, h, w] x) => ({outputs}) {{ {body} }}", 24, **WEIGHTS | weights)
+
+
+def resize(scales, options=""):
+    return (
+        f"s = Constant <value_floats = {scales}> () u = Resize {options} (x, , s) y = {SAME} (u, w)"
+    )
+
+
+FLOOR = '<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">'
+SILU = "s = Sigmoid(c) y = Mul(s, c)"
+NORM = "c = GroupNormalization <num_groups = 2, epsilon = 0.1> (x, g, b)"
+FUSED = {
+    f"c = {SAME} (x, w, b) y = Relu(c)": "relu",
+    f"c = {SAME} (x, w) {SILU}": "silu",
+    f"c = {SAME} (x, w) y = Swish(c)": "silu",
+    f"c = {SAME} (x, w) y = Gelu(c)": "gelu",
+    f'c = {SAME} (x, w) y = Gelu <approximate = "tanh"> (c)': "gelu_tanh",
+    f"c = {SAME} (x, w) a = Add(x, c) y = Relu(a)": "add + relu",
+    f"c = {SAME} (x, w, b) n = BatchNormalization(c, g, b, mean, var) y = Add(n, x)": (
+        "BatchNorm + add"
+    ),
+    f"c = {SAME} (x, w) y = BatchNormalization <epsilon = 0.5> (c, g, b, mean, var)": "BatchNorm",
+    resize([1.0, 1.0, 2.0, 3.0]): "upsample",
+    resize([1.0, 1.0, 3.0, 1.0], FLOOR): "upsample",
+    f"{NORM} {SILU}": "silu",
+    "c = InstanceNormalization(x, g, b) y = Relu(c)": "relu",
+}
+# Each looks like one of those, and would be wrong as one node.
+NOT_FUSED = [
+    f"c = {SAME} (x, w) y = Add(c, c)",
+    f"c = {SAME} (x, w) m = GlobalAveragePool(x) y = Add(c, m)",
+    "c = Conv <strides = [9, 9]> (x, w) y = Add(c, x)",
+    f"c = {SAME} (x, w) s = Sigmoid(c) y = Mul(s, x)",
+    f"c = {SAME} (x, w) s = Sigmoid(c) y = Add(s, c)",
+    f"c = {SAME} (x, w) s = Sigmoid(c) m = Mul(s, c) y = Add(m, s)",
+    f"c = {SAME} (x, w) y = Swish <alpha = 2.0> (c)",
+    resize([1.0, 1.0, 1.5, 2.0]),
+    resize([2.0, 1.0, 2.0, 2.0]),
+    resize([1.0, 1.0, 2.0, 2.0], '<mode = "linear">'),
+    resize([1.0, 1.0, 2.0, 2.0], '<nearest_mode = "floor">'),
+    resize([1.0, 1.0, 3.0, 3.0], '<coordinate_transformation_mode = "align_corners">'),
+]
+
+
+@pytest.mark.parametrize("body", FUSED, ids=list(FUSED.values()))
+def test_a_pattern_becomes_one_node(body):
+    types, notes = check(image_model(body), (2, 4, 5, 7))
+    assert types in ("dlops.Conv", "dlops.GroupNorm")
+    assert notes == [FUSED[body]]
+
+
+@pytest.mark.parametrize("body", NOT_FUSED, ids=range(len(NOT_FUSED)))
+def test_a_near_miss_is_not_fused(body):
+    types, notes = check(image_model(body), (2, 4, 5, 7))
+    assert "dlops.Conv" in types
+    assert notes == [""]
+
+
+def test_an_add_of_two_convs_joins_only_one():
+    model = image_model(f"c = {SAME} (x, w) d = {SAME} (x, w, b) a = Add(c, d) y = Relu(a)")
+    assert check(model, (1, 4, 5, 7)) == ("dlops.Conv dlops.Conv", ["", "add + relu"])
+
+
+def test_a_value_that_leaves_the_graph_stays():
+    outputs = "float[?, ?, ?, ?] y, float[?, ?, ?, ?] c"
+    model = image_model(f"c = {SAME} (x, w) y = Relu(c)", outputs)
+    assert check(model, (1, 4, 5, 7)) == ("dlops.Conv Relu", [""])
+
+
+def test_a_body_keeps_its_nodes_and_what_it_reads():
+    model = image_model(f"""
+        c = {SAME} (x, w) r = Relu(c) t = Constant <value = bool {{1}}> ()
+        y = If (t) <then_branch = p () => (float[?, ?, ?, ?] i) {{ i = Conv(c, w, b) }},
+                    else_branch = q () => (float[?, ?, ?, ?] j) {{ j = Neg(r) }}>""")
+    assert check(model, (1, 4, 5, 7)) == ("dlops.Conv Relu If", ["", "it is inside a body of If"])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_geometry(seed):
+    rng = np.random.default_rng(seed)
+    axes, groups = seed % 3 + 1, int(rng.integers(1, 4))
+    draw = lambda low, high, count=axes: rng.integers(low, high, count).tolist()  # noqa: E731
+    padding = (
+        f"pads = {draw(0, 3, 2 * axes)}, dilations = {draw(1, 3)}",
+        *(f'auto_pad = "{name}"' for name in ("VALID", "SAME_UPPER", "SAME_LOWER")),
+    )[seed % 4]
+    shape = [2, 2 * groups, *draw(7, 11)]
+    conv = f"Conv <group = {groups}, strides = {draw(1, 3)}, {padding}>"
+    text = (
+        f"(float{shape} x) => (float[{', '.join('?' * len(shape))}] y) {{ y = {conv} (x, w, b) }}"
+    )
+    model = parse(text, w=(3 * groups, 2, *draw(2, 5)), b=(3 * groups,))
+    assert check(model, shape)[0] == "dlops.Conv"
+
+
+@pytest.mark.parametrize(
+    ("split", "scale", "types"),
+    [
+        ("0, 2, -1", (4, 1, 1), "dlops.GroupNorm"),
+        ("2, 2, 32", (1, 4, 1, 1), "dlops.GroupNorm"),
+        ("0, 2, -1", (), "dlops.GroupNorm"),
+        ("0, 2, -1", (4,), "dlops.GroupNorm Mul Add"),  # along the rows, not the channels
+        ("1, 2, -1", (4, 1, 1), "Reshape dlops.GroupNorm Reshape Mul Add"),  # mixes samples
+    ],
+)
+def test_group_norm_by_way_of_instance_norm(split, scale, types):
+    text = f"""(float[2, 4, 4, 4] x) => (float[2, 4, 4, 4] y) {{
+        to = Constant <value_ints = [{split}]> () back = Constant <value_ints = [2, 4, 4, 4]> ()
+        r = Reshape(x, to) i = InstanceNormalization(r, g, b) n = Reshape(i, back)
+        m = Mul(scale, n) y = Add(m, shift) }}"""
+    model = parse(text, g=(2,), b=(2,), scale=scale, shift=(4, 1, 1))
+    assert check(model, (2, 4, 4, 4))[0] == types
+
+
+def test_a_weight_that_the_caller_may_replace_is_not_folded():
+    text = f"""(float[1, 4, 5, 5] x, float[4] g) => (float[1, 4, 5, 5] y) {{
+        c = {SAME} (x, w) y = BatchNormalization(c, g, b, mean, var) }}"""
+    assert check(parse(text, **WEIGHTS), (1, 4, 5, 5))[0] == "dlops.Conv BatchNormalization"
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("FLOAT16", 3e-3), ("BFLOAT16", 2e-2)])
+def test_sixteen_bits(name, tolerance):
+    def model(kind):
+        casts = " ".join(f"{v}_ = Cast <to = {kind}> ({v})" for v in "xwgb")
+        return image_model(f"""{casts} c = {SAME} (x_, w_, b_)
+            n = GroupNormalization <num_groups = 2> (c, g_, b_) y = Cast <to = 1> (n)""")
+
+    x = np.random.default_rng(0).normal(size=(2, 4, 5, 7)).astype(np.float32)
+    narrow, layers = rewritten(model(getattr(onnx.TensorProto, name)))
+    (result,), (expected,) = run(narrow, x), run(model(onnx.TensorProto.FLOAT), x)
+    assert [layer.on_dlops for layer in layers] == [True, True]
+    assert 1e-5 < abs(result - expected).max() < tolerance * abs(expected).max()
+
+
+def test_float64_is_left_alone():
+    text = "(double[1, 4, 5, 5] x) => (double[1, 4, 3, 3] y) { y = Conv(x, w) }"
+    model = parse(text, dtype=np.float64, w=(4, 4, 3, 3))
+    same, (layer,) = rewritten(model)
+    assert same == model
+    assert (layer.on_dlops, layer.note) == (False, "the type of w is double")
+
+
+def test_sizes_may_change_between_runs_and_threads():
+    model = image_model(f"{NORM} y = {SAME} (c, w)")
+    ours, stock = session(rewritten(model)[0]), session(model)
+    rng = np.random.default_rng(0)
+    feeds = [{"x": rng.normal(size=(n, 4, 9, 30 - n)).astype(np.float32)} for n in range(1, 9)]
+    with ThreadPoolExecutor(4) as pool:
+        for feed, (y,) in zip(feeds, pool.map(lambda f: ours.run(None, f), feeds), strict=True):
+            np.testing.assert_allclose(y, stock.run(None, feed)[0], atol=1e-4)
+    assert ours.run(None, {"x": np.empty((0, 4, 3, 3), np.float32)})[0].shape == (0, 4, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ('Conv <activation = "tanh"> (x, w)', "activation is 'tanh'; use none, relu"),
+        ("Conv <strides = [1, 1], pads = [1, 1]> (x, w)", "pads has 2 values"),
+        ("Conv <strides = [1, 1, 1, 1]> (x, w)", "strides has 4 values"),
+        ("Conv <strides = [1]> (x, w)", "describe 1 axes, but the weight has rank 4"),
+        ("Conv <strides = [0, 1]> (x, w)", "conv: stride is 0"),
+        ("Conv (x, w, b, x)", "conv: residual"),
+        ("GroupNorm <num_groups = 3> (x)", "4 channels and num_groups is 3"),
+    ],
+)
+def test_a_bad_node_raises_onnx_runtimes_error(node, message):
+    model = image_model(f"y = ai.dlops.{node}")
+    model.opset_import.add(domain="ai.dlops", version=1)
+    with pytest.raises(Exception, match=message):
+        run(model, np.ones((1, 4, 5, 5), np.float32))
+
+
+def exported(module, shape, dynamo=False, **options):
+    torch = pytest.importorskip("torch")
+    from dlops.bench.onnx_runtime import export
+
+    torch.manual_seed(0)
+    for name, tensor in module.state_dict().items():
+        if tensor.ndim == 1:  # the exporter drops and shares those that are all ones or zeros
+            tensor.uniform_(*((0.5, 1) if name.endswith(("weight", "var")) else (-0.1, 0.1)))
+    if dynamo:
+        return torch.onnx.export(module.eval(), (torch.ones(shape),), **options).model_proto
+    return export(module, torch.ones(shape), **options)
+
+
+def test_an_exported_resnet():
+    model = import_timm().create_model("resnet18", num_classes=10)
+    model = exported(model, (1, 3, 64, 64), dynamic_axes={"x": {0: "batch"}})
+    types, notes = check(model, (2, 3, 64, 64))
+    assert set(types.split()) == {"dlops.Conv", "MaxPool", "GlobalAveragePool", "Flatten", "Gemm"}
+    assert (len(notes), notes.count("add + relu")) == (20, 8)
+
+
+@pytest.mark.parametrize(
+    ("side", "options"),
+    [(6, {}), (9, {"dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}}}), (6, {"dynamo": True})],
+    ids=["fixed", "dynamic", "dynamo"],
+)
+def test_an_exported_vae_decoder(side, options):
+    decoder = pytest.importorskip("diffusers.models.autoencoders.vae").Decoder(
+        in_channels=4,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[8, 16],
+        layers_per_block=0,
+        norm_num_groups=4,
+    )
+    types, notes = check(exported(decoder, (1, 4, 6, 6), **options), (1, 4, 6, side))
+    assert not {"Conv", "InstanceNormalization", "Resize", "Sigmoid"} & set(types.split())
+    assert [notes.count(note) for note in ("silu", "add", "upsample")] == [9, 4, 1]
+
+
+def test_the_command(tmp_path, capsys, monkeypatch):
+    source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    model, x = image_model(f"{NORM} y = {SAME} (c, v)", v=(16, 4, 3, 3)), np.ones((1, 4, 3, 3), "f")
+    (expected,) = run(model, x)
+    onnx.save(model, source, save_as_external_data=True, size_threshold=0)
+    monkeypatch.setattr(dlops.cli.onnx, "_MOST_INLINE_BYTES", 0)
+    for _ in range(2):
+        assert main(["onnx", str(source), str(target), "--verbose"]) == 0
+        assert "2 of 2 convolutions and norms run on dlops" in capsys.readouterr().out
+        assert (tmp_path / "out.onnx.data").stat().st_size == 16 * 4 * 9 * 4
+    np.testing.assert_allclose(run(onnx.load(target), x)[0], expected, atol=1e-4)
+    assert main(["onnx", str(target), str(tmp_path / "again.onnx"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {
+        "layers": [],
+        "library": dlops.onnx.library_path(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "target", "message"),
+    [
+        (b"not a model", "out.onnx", "as an ONNX model"),
+        (b"", "out.onnx", "it has no outputs"),
+        (image_model("y = Conv(x)").SerializeToString(), "out.onnx", "not valid ONNX"),
+        (b"", "in.onnx", "itself"),
+        (b"", "missing/out.onnx", "there is no folder"),
+    ],
+    ids=["text", "empty", "invalid", "same", "folder"],
+)
+def test_the_command_refuses(tmp_path, capsys, content, target, message):
+    (tmp_path / "in.onnx").write_bytes(content)
+    assert main(["onnx", str(tmp_path / "in.onnx"), str(tmp_path / target)]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
+
+
+def test_a_build_without_the_library_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(dlops.onnx, "_LIBRARY", tmp_path / "libdlops_onnx.so")
+    with pytest.raises(dlops.UnsupportedError, match="DLOPS_ONNXRUNTIME"):
+        dlops.onnx.library_path()
