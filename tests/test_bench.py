@@ -194,3 +194,44 @@ def test_a_killed_run_leaves_its_finished_rows(monkeypatch, tmp_path):
     report = Report.load([tmp_path / "run.json"])
     assert report.rows[0].speedup() > 0
     assert targets.outcomes(report)[0].verdict.endswith("(partial)")
+
+
+def test_the_decoder_and_scaling_sections(capsys, monkeypatch):
+    pytest.importorskip("diffusers")
+    from dlops.bench import decoders, models
+
+    monkeypatch.setattr(models, "_VAE_WIDTHS", (32, 32, 32, 32))
+    monkeypatch.setattr(decoders, "_WAN_WIDTH", 8)
+    monkeypatch.setitem(decoders._IMAGE, "cpu", (1, 16, 2, 2))
+    sections = ("decoder", "decoder-budget", "video-decoder", "scaling")
+    status, report = bench(capsys, *sections, "--rows", "*decoder*", "resnet")
+    assert status == 0, report["rows"]
+    measured = [row["section"] for row in report["rows"] if row["ours"][DLOPS]["seconds"] > 0]
+    assert [measured.count(section) for section in sections] == [3, 3, 2, 1]
+    assert all(row["ours"][DLOPS]["error"] < 1e-4 for row in report["rows"][1:])
+
+
+def test_decoder_targets_take_the_faster_peer_and_each_budget():
+    def row(section, name, variant, ours, peer, **fields):
+        timings = {DLOPS: Timing(ours, 1e-3)}, {"peer": Timing(peer, 2e-3)}
+        return Row(section, name, variant, ours=timings[0], peers=timings[1], **fields)
+
+    rows = [
+        row("decoder", "decoder/a", "", 10, 25),
+        row("decoder", "decoder/b", "", 10, 19),
+        row("decoder-budget", "decoder-budget/a", "0.85GiB", 13, 10, scratch_bytes=3 << 28),
+        row("decoder-budget", "decoder-budget/a", "0.5GiB", 13, 10, scratch_bytes=3 << 28),
+        row("scaling", "resnet/a", "x10", 105, 10),
+        row("conv", "resnet/stem", "fwd", 1, 4),
+        row("conv", "resnet/down", "fwd", 1, 1),
+    ]
+    outcomes = targets.outcomes(Report({"kind": "gpu"}, rows))
+    found = {item.work: (pytest.approx(item.figure), item.verdict) for item in outcomes}
+    assert found["Flux decoder: speed-up"] == (1.9, "MISSED")
+    assert found["Flux decoder: error / torch's"] == (0.5, "met")
+    assert found["Flux 1024x1024 within 0.85 GiB: peak GiB"] == (0.75, "met")
+    assert found["Flux 1024x1024 within 0.85 GiB: time / whole"] == (1.3, "MISSED")
+    assert found["Flux 1024x1024 within 0.5 GiB: peak GiB"] == (0.75, "MISSED")
+    assert found["time per element at 10 times the size"] == (1.05, "met")
+    assert found["all rows, three directions: speed-up"] == (2, "met")
+    assert found["thin and grouped, three directions: speed-up"] == (4, "met")

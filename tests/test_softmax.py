@@ -31,9 +31,10 @@ def test_every_kernel_in_place_and_into_a_view(device, shape, dtype):
     x, options = random(shape, dtype), {"scale": 0.7, "layout": "NWC"}
     wanted = reference.softmax(x, **options)
     for kernel in kernels_for(device.put(x), **options):
-        same, view = device.put(x.copy()), device.put(support.canaried(np.zeros_like(x)))
+        same = device.put(x.copy())
         dlops.softmax(same, out=same, kernel=kernel, **options)
         support.assert_close(device.get(same), wanted, x.dtype, magnitude=wanted)
+    view = device.put(support.canaried(np.zeros_like(x)))
     dlops.softmax(device.put(x), out=view, **options)
     support.assert_close(device.get(view), wanted, x.dtype, magnitude=wanted)
 

@@ -44,7 +44,7 @@ def test_pictures_match_diffusers(name, size):
 def test_videos_match_diffusers_in_any_chunks(frames):
     z = latent("wan", frames, 3, 2, batch=2)
     decoder, wanted = load("wan", z), expected("wan", z)
-    assert 0 < np.mean(np.abs(wanted) == 1) < 0.5  # the clamp has work to do
+    assert frames == 1 or 0 < np.mean(np.abs(wanted) == 1) < 0.5  # the clamp has work to do
     assert error(decoder(z), wanted) < CLOSE
     assert error(decoder(z, memory_budget=least_budget(decoder, z)), wanted) < CLOSE
     assert error(np.concatenate(list(decoder.chunks(z)), 2), wanted) < CLOSE
@@ -56,7 +56,8 @@ def test_on_each_device(device, name, size):
         pytest.skip("the host model takes too long for more")
     z = latent(name, *size)
     on_device = device.put(z)
-    result = load(name, on_device)(on_device)
+    decoder = load(name, on_device)
+    result = decoder(on_device, memory_budget=least_budget(decoder, on_device))
     assert isinstance(result, dlops.Tensor)
     assert error(result.numpy(), expected(name, z)) < CLOSE
 

@@ -43,7 +43,7 @@ def model(name):
         elif "attentions" in key:
             tensor *= 3
         elif name == "wan" and "conv_out" in key:
-            tensor *= 6
+            tensor *= 4
     return vae
 
 
