@@ -50,13 +50,13 @@ def test_folded_upsample(device, name):
 
 def test_a_large_upsample_is_folded_by_default(device):
     x, weight = (
-        dlops.empty(s, "float16", device.name) for s in ((1, 64, 64, 128), (128, 3, 3, 128))
+        dlops.empty(s, "float16", device.name) for s in ((1, 256, 256, 128), (128, 3, 3, 128))
     )
     layouts = {"layout": "NHWC", "weight_layout": "OHWI"}
     plan = dlops.explain(dlops.conv, x, weight, padding=1, upsample=2, **layouts)
     assert plan.kernel == "composed"
     if device.arch != "cpu":
-        assert plan.workspace_bytes < 4 * 64 * 64 * 128 * 2  # less than the upsampled image
+        assert plan.workspace_bytes < x.shape[1] ** 2 * 128 * 2  # less than even the small image
 
 
 def exact_norm(rng, rows, groups, channels, dtype):

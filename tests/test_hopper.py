@@ -71,7 +71,11 @@ PROBLEMS = {
 @pytest.fixture(params=PROBLEMS)
 def problem(request):
     number = list(PROBLEMS).index(request.param)
-    return np.random.default_rng(number), ("float16", "bfloat16")[number % 2], *PROBLEMS[request.param]
+    return (
+        np.random.default_rng(number),
+        ("float16", "bfloat16")[number % 2],
+        *PROBLEMS[request.param],
+    )
 
 
 def each_output(device, kernels, template, expected, magnitude=None):
@@ -185,9 +189,15 @@ class TestPlanning:
 
     @pytest.mark.parametrize(
         "geometry",
-        [{"padding": 1, "padding_mode": "reflect"}, {"stride": 9}, {"dilation": 130, "padding": 130}],
+        [
+            {"padding": 1, "padding_mode": "reflect"},
+            {"stride": 9},
+            {"dilation": 130, "padding": 130},
+        ],
     )
     def test_geometry_beyond_tma_goes_to_the_portable_loop(self, geometry):
         x, weight = self.tensor((1, 64, 64, 64)), self.tensor((64, 64, 3, 3))
         assert not wgmma_kernels(dlops.conv, x, weight, **geometry, arch="sm_90a")
-        assert dlops.explain(dlops.conv, x, weight, **geometry, arch="sm_90a").kernel.startswith("igemm")
+        assert dlops.explain(dlops.conv, x, weight, **geometry, arch="sm_90a").kernel.startswith(
+            "igemm"
+        )

@@ -76,7 +76,7 @@ static void growable_params(void) {
 static void bad_descriptors(void) {
   dlops_result described;
   REFUSED(create(NULL), "params is NULL");
-  REFUSED(dlops_plan_create((dlops_op)14, &params, tensors, SLOTS, &plan), "op is 14");
+  REFUSED(dlops_plan_create((dlops_op)99, &params, tensors, SLOTS, &plan), "op is 99");
   REFUSED(dlops_plan_create(DLOPS_OP_CONV, &params, tensors, 3, &plan), "count is 3");
   REFUSED(dlops_plan_create(DLOPS_OP_CONV, &params, NULL, SLOTS, &plan), "tensors is NULL");
   REFUSED(dlops_infer(DLOPS_OP_CONV, &params, tensors, SLOTS, X, &described), "not a result");
