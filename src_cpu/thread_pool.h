@@ -22,4 +22,13 @@ struct Tasks {
 // while another caller has the pool, and on tasks that need more memory than pool threads hold.
 void run_tasks(const Tasks& tasks, char* memory);
 
+// Calls `task(index)` for each index below `count`. The tasks have no private memory.
+template <class Task>
+void run_each(i64 count, const Task& task) {
+  const auto call = [](const void* closure, i64 index, char*) {
+    (*static_cast<const Task*>(closure))(index);
+  };
+  run_tasks({count, call, &task}, nullptr);
+}
+
 }  // namespace dlops::cpu

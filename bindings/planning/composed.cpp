@@ -2,6 +2,7 @@
 // convolution for each phase of the output, and the steps of a FusedConv one after another.
 #include "composed/fold_args.h"
 #include "planning/select.h"
+#include "src_cpu/thread_pool.h"
 
 namespace dlops {
 namespace {
@@ -81,11 +82,20 @@ View fold_on_cpu(View weight, const Extents& shape, const Spatial& factor, Build
   };
   const View wide = converted(weight, DType::f32);
   const View folded = builder.temporary("weight", DType::f32, shape, kFiltersChannelsLast);
-  builder.compute(4e-9 * folded.elements(), [=, args = fold_args(wide, folded, factor)](
-                                                const RunContext& context) {
-    const auto load = [from = context.address<float>(wide)](i64 offset) { return from[offset]; };
-    float* const to = context.address<float>(folded);
-    for (u32 index = 0; index < args.elements; ++index) to[index] = folded_tap(args, index, load);
+  const FoldArgs args = fold_args(wide, folded, factor);
+  builder.compute(1e-9 * folded.elements(), [=](const RunContext& context) {
+    const i64 filters = shape[kG] * shape[kK], channels = shape[kC];
+    cpu::run_each(filters, [&](i64 filter) {
+      const i64 size = args.elements / filters;
+      for (i64 row = filter * size; row < (filter + 1) * size; row += channels) {
+        float* const to = context.address<float>(folded) + row;
+        std::fill_n(to, channels, 0.f);
+        for_each_term(args, row, [&](i64 offset) {
+          const float* const from = context.address<float>(wide) + offset;
+          for (i64 c = 0; c < channels; ++c) to[c] += from[c * args.channel_stride];
+        });
+      }
+    });
   });
   return converted(folded, weight.dtype);
 }

@@ -14,8 +14,9 @@ struct Fold {
   static DLOPS_DEVICE void run(const Args& args, Shared&) {
     const u32 index = block_x() * Args::kThreads + thread_index();
     if (index >= args.elements) return;
-    const auto load = [&](i64 offset) { return load_as_float(args.weight, offset, args.dtype); };
-    store_from_float(args.folded, index, args.dtype, folded_tap(args, index, load));
+    float sum = 0.f;
+    for_each_term(args, index, [&](i64 at) { sum += load_as_float(args.weight, at, args.dtype); });
+    store_from_float(args.folded, index, args.dtype, sum);
   }
 };
 

@@ -19,9 +19,9 @@ struct FoldArgs {
   i64 channel_stride, tap_stride[3], filter_stride, group_stride;
 };
 
-// `load(offset)` reads one element of the weight.
-template <class Load>
-DLOPS_SHARED_CODE float folded_tap(const FoldArgs& args, u32 index, const Load& load) {
+// Calls `add(offset)` for each element of the weight that is a term of this folded element.
+template <class Add>
+DLOPS_SHARED_CODE void for_each_term(const FoldArgs& args, u32 index, const Add& add) {
   i64 offset = args.channels.peel(index) * args.channel_stride;
   int first[3], last[3];
   for (int axis = 2; axis >= 0; --axis) {
@@ -31,16 +31,13 @@ DLOPS_SHARED_CODE float folded_tap(const FoldArgs& args, u32 index, const Load& 
   }
   offset += args.filters.peel(index) * args.filter_stride;
   offset += index * args.group_stride;
-  float sum = 0.f;
   for (int d = first[0]; d <= last[0]; ++d) {
     for (int h = first[1]; h <= last[1]; ++h) {
       for (int w = first[2]; w <= last[2]; ++w) {
-        sum +=
-            load(offset + d * args.tap_stride[0] + h * args.tap_stride[1] + w * args.tap_stride[2]);
+        add(offset + d * args.tap_stride[0] + h * args.tap_stride[1] + w * args.tap_stride[2]);
       }
     }
   }
-  return sum;
 }
 
 }  // namespace dlops
