@@ -7,7 +7,7 @@ import copy
 import functools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ print(time.perf_counter() - start)
 class _Model:
     """A VAE in the machine's type, its latent, and the dlops decoder of the same weights."""
 
-    def __init__(self, session: Session, vae: Any, latents: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, session: Session, vae: Any, latents: Mapping[str, tuple[int, ...]]) -> None:
         self.session, machine = session, session.machine
         self.dtype = "bfloat16" if machine.kind == "gpu" else "float32"
         self.z = machine.random(latents[machine.kind], self.dtype)
@@ -125,7 +125,7 @@ def _wan(session: Session) -> _Model:
 
     torch.manual_seed(0)
     with session.machine.device:
-        vae: Any = diffusers.AutoencoderKLWan(base_dim=_WAN_WIDTH)
+        vae: Any = diffusers.AutoencoderKLWan(base_dim=_WAN_WIDTH)  # type: ignore[no-untyped-call]
     return _Model(session, vae.eval().requires_grad_(False), _VIDEO)
 
 

@@ -50,7 +50,7 @@ def _read_latent(path: Path) -> Any:
 
     if path.suffix == ".npy":
         try:  # mapped, so that a header cannot ask for more than the file holds
-            latent = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
+            latent = np.lib.format.open_memmap(path, mode="r")
         except (ValueError, OverflowError) as error:
             raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
         if latent.dtype.kind != "f":

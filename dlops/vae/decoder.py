@@ -74,4 +74,4 @@ class Decoder(ABC):
             raise InvalidTypeError(f"memory_budget is {given!r}; pass a number of bytes, or None")
         if not float(given) >= 0:
             raise InvalidValueError(f"memory_budget is {given}; pass a number of bytes, or None")
-        return math.floor(given)
+        return int(float(given))
