@@ -158,3 +158,13 @@ def test_calculated_statistics_of_large_batches(device, rng, order, shape):
     affine = parameters(rng, shape[1])
     check(device, "batch_norm_training", x, *affine, activation="relu")
     check_backward(device, dy, x, *affine, activation="relu")
+
+
+@pytest.mark.parametrize("orders", [ORDERS, ORDERS[::-1]], ids="-".join)
+def test_inputs_in_the_other_memory_order(device, rng, orders):
+    x, dy, residual = (image(rng, (3, 16, 5, 8), "float16", orders[at]) for at in (0, 1, 1))
+    options = {"activation": "silu", "residual": residual}
+    for kernel in serving(device, "batch_norm_training", x, **options):
+        check(device, "batch_norm_training", x, **options, kernel=kernel)
+    for kernel in serving(device, "batch_norm_backward", dy, x, **options):
+        check_backward(device, dy, x, **options, kernel=kernel)

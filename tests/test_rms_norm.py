@@ -83,6 +83,12 @@ def test_chunks_with_history_equal_the_clip(device, rng, order):
     assert_same_bits(np.concatenate([head[:, :, :1], tail], 2), clip)
 
 
+def test_a_gradient_in_the_other_memory_order(device, rng):
+    x, dy = (image(rng, (2, 24, 5, 6), "float16", order) for order in ORDERS)
+    for kernel in serving(device, "rms_norm_backward", dy, x):
+        check_backward(device, dy, x, kernel=kernel)
+
+
 @pytest.mark.parametrize("kind", VIEWS)
 def test_in_place(device, rng, kind):
     x = image(rng, (2, 136, 3, 8), "float16", kind)

@@ -30,7 +30,7 @@ class TiledNormConfig(Config):
     threads: int = 256
     unroll: int = 4  # positions that a thread reads before it uses the first
     blocks: int = 2  # resident on a compute unit
-    waves: int = 1  # how many times a pass fills the device with blocks
+    waves: int = 1  # the most times that a pass fills the device with blocks
 
     def elements(self, dtype: str) -> int:
         """Of one position."""
@@ -163,7 +163,7 @@ KERNEL_SETS = (
         "norm",
         (
             NormConfig(Access.CHANNELS),
-            NormConfig(Access.PIXELS),
+            NormConfig(Access.PIXELS, waves=4),
             NormConfig(Access.STRIDED, columns=32),
             NormConfig(Access.TRANSPOSING, unroll=2, columns=4),
         ),
@@ -172,7 +172,7 @@ KERNEL_SETS = (
     KernelSet(
         "norm_backward",
         (
-            NormBackwardConfig(Access.CHANNELS, threads=128, blocks=3),
+            NormBackwardConfig(Access.CHANNELS),
             NormBackwardConfig(Access.PIXELS),
             NormBackwardConfig(Access.STRIDED, columns=32),
         ),
@@ -181,9 +181,9 @@ KERNEL_SETS = (
     KernelSet(
         "rms_norm",
         (
-            RmsNormConfig(Access.CHANNELS),
+            RmsNormConfig(Access.CHANNELS, threads=128, blocks=3),
             RmsNormConfig(Access.STRIDED, unroll=2, blocks=3),
-            RmsNormBackwardConfig(Access.CHANNELS, threads=128, blocks=3),
+            RmsNormBackwardConfig(Access.CHANNELS),
             RmsNormBackwardConfig(Access.STRIDED),
         ),
         FAMILIES,

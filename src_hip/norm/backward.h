@@ -28,16 +28,18 @@ DLOPS_DEVICE void visit_gradients(const GradientArgs& args, const Share& tile,
   set_up();
   DLOPS_NO_UNROLL
   for (u32 done = 0; done < args.walk.steps; ++done) {
-    typename Share::Values z, centred, dz;
+    typename Share::Values centred, dz;
     DLOPS_UNROLL
     for (int at = 0; at < Share::kStepElements; ++at) {
       centred[at] = xs[at] - terms[Share::owner(at)].mean;
-      z[at] = terms[Share::owner(at)].apply(xs[at]);
-      dz[at] = dys[at];
+      dz[at] = terms[Share::owner(at)].apply(xs[at]);
     }
-    tile.add_step(args.residual, step_after(done), xs, z);
+    tile.add_step(args.residual, step_after(done), xs, dz);
+    const typename Share::Raw gradients = dys;
     if (done + 1 < args.walk.steps) read(step_after(done + 1));
-    undo_activation(args.activation, z, dz);
+    take_slopes(args.activation, dz);
+    DLOPS_UNROLL
+    for (int at = 0; at < Share::kStepElements; ++at) dz[at] *= gradients[at];
     visit(step_after(done), centred, dz);
   }
 }

@@ -5,6 +5,7 @@
 // on the tile that the last one left in registers.
 #pragma once
 
+#include "arch/arguments.h"
 #include "norm/border.h"
 #include "norm/terms.h"
 #include "norm/totals.h"
@@ -31,6 +32,7 @@ struct PixelStep {
 
   Share tile;
   const RmsTerms& norm;
+  u32 tile_index = 0;
   typename Share::Raw xs;
   float rstd[kUnroll];
   float weight[kChannels], bias[kChannels];
@@ -40,9 +42,21 @@ struct PixelStep {
 
   DLOPS_DEVICE u32 tiles() const { return kLoneTile ? 1 : norm.tiles; }
 
+  DLOPS_DEVICE void go_to_tile(u32 index) {
+    tile_index = index;
+    tile.go_to_tile(index);
+  }
+
+  // Moves a cursor from the first tile to the current one.
+  DLOPS_DEVICE Cursor in_tile(Cursor image) const {
+    if constexpr (!kLoneTile) image.origin += tile_index * kChannels * image.owned_channel;
+    return image;
+  }
+
   DLOPS_DEVICE void read_parameters() {
-    tile.read_owned(norm.weight, 1.f, weight);
-    tile.read_owned(norm.bias, -0.f, bias);
+    const RmsTerms& terms = reread(norm);
+    tile.read_owned(terms.weight, 1.f, weight);
+    tile.read_owned(terms.bias, -0.f, bias);
   }
 
   // Keeps the stand-in for a missing channel out of a sum.
@@ -74,7 +88,7 @@ struct PixelStep {
     DLOPS_NO_UNROLL
     for (u32 index = 0; index < tiles(); ++index) {
       if constexpr (!kLoneTile) {
-        tile.go_to_tile(index);
+        go_to_tile(index);
         read(step);
       }
       DLOPS_UNROLL
@@ -99,7 +113,7 @@ struct PixelStep {
   template <class Read, class Keep>
   DLOPS_DEVICE void revisit(u32 index, u32 step, const Read& read, const Keep& keep,
                             typename Share::Values& x) {
-    tile.go_to_tile(index);
+    go_to_tile(index);
     read(step);
     read_parameters();
     keep();
@@ -109,7 +123,7 @@ struct PixelStep {
 };
 
 template <class Config>
-struct RmsNormalize {
+struct RmsNormalizeSteps {
   using Args = RmsArgs;
   using Step = PixelStep<Config>;
   using Share = Tile<Config>;
@@ -118,23 +132,24 @@ struct RmsNormalize {
     typename Step::Sums tables[2][Config::threads];
   };
 
-  DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
-    if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
+  DLOPS_DEVICE static void take_steps(const Args& args, Shared& shared, u32 first, u32 end) {
     Step pixels(args.walk, args.norm);
     Share& tile = pixels.tile;
     const PaddedReader<Share> padded(tile, args.border);
+    const Cursor out = tile.cursor(args.out);
     if (padded.frame_is_zeros()) {
       DLOPS_NO_UNROLL
-      for (u32 index = 0; index < pixels.tiles(); ++index) {
-        tile.go_to_tile(index);
-        padded.write_zeros(tile.cursor(args.out));
+      for (u32 index = 0; first == 0 && index < pixels.tiles(); ++index) {
+        pixels.go_to_tile(index);
+        padded.write_zeros(pixels.in_tile(out));
       }
       return;
     }
 
+    const Cursor x = tile.cursor(args.x, padded.frame());
     u32 zeros = 0, zeros_read = 0;
     const auto read = [&](u32 step) {
-      zeros_read = padded.read(tile.cursor(args.x, padded.frame()), step, pixels.xs);
+      zeros_read = padded.read(pixels.in_tile(x), step, pixels.xs);
     };
     const auto keep = [&] { zeros = zeros_read; };
     if constexpr (Step::kLoneTile) {
@@ -142,7 +157,7 @@ struct RmsNormalize {
       pixels.read_parameters();
     }
     DLOPS_NO_UNROLL
-    for (u32 step = 0; step < args.walk.steps; ++step) {
+    for (u32 step = first; step < end; ++step) {
       typename Share::Values values;
       pixels.measure(shared.tables[step % 2], step, read, keep, values);
       DLOPS_NO_UNROLL
@@ -153,7 +168,7 @@ struct RmsNormalize {
         }
         activate_all(args.activation, values);
         padded.clear(zeros, values);
-        tile.write_step(tile.cursor(args.out), step, values);
+        tile.write_step(pixels.in_tile(out), step, values);
         if (index == 0) break;
       }
     }
@@ -162,7 +177,7 @@ struct RmsNormalize {
 
 // With n the normalised x: dx = rstd * (weight * dz - n * mean over channels of weight * dz * n).
 template <class Config>
-struct RmsGradient {
+struct RmsGradientSteps {
   using Args = RmsGradientArgs;
   using Step = PixelStep<Config>;
   using Share = Tile<Config>;
@@ -187,30 +202,28 @@ struct RmsGradient {
     for (int owned = 0; owned < kChannels; ++owned) sums[owned] = {};
   }
 
-  DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
-    if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
+  DLOPS_DEVICE static void take_steps(const Args& args, Shared& shared, u32 first, u32 end) {
     Step pixels(args.walk, args.norm);
     Share& tile = pixels.tile;
-    typename Share::Raw dys;
+    const Cursor x = tile.cursor(args.x), dy = tile.cursor(args.dy), dx = tile.cursor(args.dx);
+    typename Share::Raw dys, gradients;
     typename Share::Values n, dz;
     Pair sums[kChannels] = {};
     const auto read = [&](u32 step) {
-      tile.read_step(tile.cursor(args.x), step, pixels.xs);
-      tile.read_step(tile.cursor(args.dy), step, dys);
+      tile.read_step(pixels.in_tile(x), step, pixels.xs);
+      tile.read_step(pixels.in_tile(dy), step, dys);
     };
-    const auto keep = [&] {
-      DLOPS_UNROLL
-      for (int at = 0; at < Share::kStepElements; ++at) dz[at] = dys[at];
-    };
+    const auto keep = [&] { gradients = dys; };
     // From x and dy to the normalised x and dz.
     const auto prepare = [&] {
-      typename Share::Values z;
       DLOPS_UNROLL
       for (int at = 0; at < Share::kStepElements; ++at) {
         n[at] *= pixels.rstd[at / kChannels];
-        z[at] = pixels.affine(n[at], at);
+        dz[at] = pixels.affine(n[at], at);
       }
-      undo_activation(args.activation, z, dz);
+      take_slopes(args.activation, dz);
+      DLOPS_UNROLL
+      for (int at = 0; at < Share::kStepElements; ++at) dz[at] *= gradients[at];
     };
     if constexpr (Step::kLoneTile) {
       read(0);
@@ -218,7 +231,7 @@ struct RmsGradient {
     }
 
     DLOPS_NO_UNROLL
-    for (u32 step = 0; step < args.walk.steps; ++step) {
+    for (u32 step = first; step < end; ++step) {
       pixels.measure(shared.squares, step, read, keep, n);
       typename Step::Sums tilt{};
       DLOPS_NO_UNROLL
@@ -229,7 +242,7 @@ struct RmsGradient {
           sums[at % kChannels] = sums[at % kChannels] + Pair{dz[at], product};
           tilt.of_turn[at / kChannels] += pixels.once(pixels.weight[at % kChannels] * product, at);
         });
-        if constexpr (!Step::kLoneTile) flush(args, shared, tile, sums, step == 0);
+        if constexpr (!Step::kLoneTile) flush(reread(args), shared, tile, sums, step == 0);
         if (index == 0) break;
       }
       tilt = pixels.average(shared.tilts, tilt);
@@ -242,7 +255,7 @@ struct RmsGradient {
           dz[at] = pixels.rstd[turn] *
                    (pixels.weight[at % kChannels] * dz[at] - n[at] * tilt.of_turn[turn]);
         }
-        tile.write_step(tile.cursor(args.dx), step, dz);
+        tile.write_step(pixels.in_tile(dx), step, dz);
         if (index == pixels.tiles()) break;
         pixels.revisit(index, step, read, keep, n);
         prepare();
@@ -251,5 +264,26 @@ struct RmsGradient {
     if constexpr (Step::kLoneTile) flush(args, shared, tile, sums, true);
   }
 };
+
+// Only a lone tile carries anything from one step to the next.
+template <class Steps>
+struct RmsKernel : Steps {
+  DLOPS_DEVICE static void run(const typename Steps::Args& args, typename Steps::Shared& shared) {
+    if (block_number(args.walk.blocks) >= args.walk.blocks.count) return;
+    if constexpr (Steps::Step::kLoneTile) {
+      Steps::take_steps(args, shared, 0, args.walk.steps);
+    } else {
+      DLOPS_NO_UNROLL
+      for (u32 step = 0; step < args.walk.steps; ++step) {
+        Steps::take_steps(reread(args), shared, step, step + 1);
+      }
+    }
+  }
+};
+
+template <class Config>
+using RmsNormalize = RmsKernel<RmsNormalizeSteps<Config>>;
+template <class Config>
+using RmsGradient = RmsKernel<RmsGradientSteps<Config>>;
 
 }  // namespace dlops::norm

@@ -30,22 +30,20 @@ DLOPS_DEVICE ChannelTerms terms_of(const Normalization& norm, u32 sample, u32 ch
 }
 
 template <Activation kKind, int kCount>
-DLOPS_DEVICE void scale_by_slopes(const float (&inputs)[kCount], float (&gradients)[kCount]) {
+DLOPS_DEVICE void take_each_slope(float (&values)[kCount]) {
   DLOPS_UNROLL
-  for (int index = 0; index < kCount; ++index) {
-    gradients[index] *= activation_slope<kKind>(inputs[index]);
-  }
+  for (int index = 0; index < kCount; ++index)
+    values[index] = activation_slope<kKind>(values[index]);
 }
 
-// Turns gradients of an activation's results into those of its inputs.
+// Replaces an activation's inputs by its slopes there.
 template <int kCount>
-DLOPS_DEVICE void undo_activation(Activation kind, const float (&inputs)[kCount],
-                                  float (&gradients)[kCount]) {
-  if (kind == Activation::none) return;
-  if (kind == Activation::silu) return scale_by_slopes<Activation::silu>(inputs, gradients);
-  if (kind == Activation::relu) return scale_by_slopes<Activation::relu>(inputs, gradients);
-  if (kind == Activation::gelu) return scale_by_slopes<Activation::gelu>(inputs, gradients);
-  scale_by_slopes<Activation::gelu_tanh>(inputs, gradients);
+DLOPS_DEVICE void take_slopes(Activation kind, float (&values)[kCount]) {
+  if (kind == Activation::none) return take_each_slope<Activation::none>(values);
+  if (kind == Activation::silu) return take_each_slope<Activation::silu>(values);
+  if (kind == Activation::relu) return take_each_slope<Activation::relu>(values);
+  if (kind == Activation::gelu) return take_each_slope<Activation::gelu>(values);
+  take_each_slope<Activation::gelu_tanh>(values);
 }
 
 }  // namespace dlops::norm

@@ -94,8 +94,9 @@ struct Gradients {
 
 void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
   const Access access = access_of(builder);
-  const Images images =
-      arranged({op.x, op.dy, op.residual, op.dresidual, op.dx}, norm.scope, access);
+  const Images images = arranged({op.x, ordered_like(builder, op.dy, op.x),
+                                  ordered_like(builder, op.residual, op.x), op.dresidual, op.dx},
+                                 norm.scope, access);
   const Pass pass = plan_pass(builder, images);
   const PartialSums sums(builder, images, pass);
   const auto launch = [&](const char* role, const View& dy, const View& residual, const View& out,
@@ -173,21 +174,24 @@ Norm batch_norm_of(const Op& op, const StatisticsViews& statistics) {
 }
 
 template <class Op>
-void normalize_batch(Builder& builder, const Op& op, const StatisticsViews& statistics) {
-  normalize(builder, arranged({op.x, op.residual, op.out}, Scope::batch, access_of(builder)),
+void normalize_batch(Builder& builder, const Op& op, const View& residual,
+                     const StatisticsViews& statistics) {
+  normalize(builder, arranged({op.x, residual, op.out}, Scope::batch, access_of(builder)),
             batch_norm_of(op, statistics), {}, std::is_same_v<Op, BatchNormTraining>);
 }
 
 Declined plan_batch_norm(const BatchNorm& op, Builder& builder) {
-  normalize_batch(builder, op, {op.mean, op.var, 0, true, op.eps});
+  normalize_batch(builder, op, ordered_like(builder, op.residual, op.x),
+                  {op.mean, op.var, 0, true, op.eps});
   return kAccepted;
 }
 
 Declined plan_batch_norm_training(const BatchNormTraining& op, Builder& builder) {
+  const View residual = ordered_like(builder, op.residual, op.x);
   const StatisticsViews statistics{op.mean, op.rstd, 0, false, op.eps};
   calculate_statistics(builder, op.x, Scope::batch, op.x.shape[kC], statistics,
                        {op.running_mean, op.running_var, op.momentum});
-  if (op.out) normalize_batch(builder, op, statistics);  // the backward op asks for none
+  if (op.out) normalize_batch(builder, op, residual, statistics);  // the backward op asks for none
   return kAccepted;
 }
 

@@ -1,5 +1,7 @@
 #include "gpu/planners/norm_walk.h"
 
+#include <limits>
+
 #include "core/error.h"
 
 namespace dlops::norm {
@@ -10,6 +12,8 @@ constexpr i64 kMaxGridRow = i64{1} << 20;
 constexpr i64 kMaxSerialPositions = 512;  // that one thread adds up: bounds the rounding error
 constexpr double kBlockSeconds = 1e-6;    // to start a block and to finish it
 constexpr i64 kAdjacentRows = 16;         // the fewest whose single elements fill a memory sector
+constexpr i64 kLongBlockSteps = 8;        // enough to hide its set-up
+constexpr i64 kSmallImagePositions = 8;   // for each thread of a full device
 constexpr int kImageAxes[] = {kN, kD, kH, kW};
 
 i64 vector_elements(const View& view) { return kVectorBytes / size_of(view.dtype); }
@@ -83,20 +87,30 @@ bool walk_planes_as_channels(Images& images) {
   return true;
 }
 
+// The step between neighbours along the innermost axis beside the channels.
+i64 pixel_stride(const View& view) {
+  i64 least = std::numeric_limits<i64>::max();
+  for (const int axis : kImageAxes) {
+    if (view.stride[axis] != 0) least = std::min(least, std::abs(view.stride[axis]));
+  }
+  return least;
+}
+
 bool channels_are_inner(const View& view) {
-  if (view.shape[kC] == 1) return false;
-  return view.shape[kW] == 1 || std::abs(view.stride[kC]) < std::abs(view.stride[kW]);
+  return view.shape[kC] > 1 && std::abs(view.stride[kC]) < pixel_stride(view);
+}
+
+// Whether threads that are neighbours in one image are far apart in the other.
+bool crossed(const View& image, const View& other) {
+  return image && image.reach() > 0 && channels_are_inner(image) != channels_are_inner(other);
 }
 
 // The share of the memory's bandwidth that a pass reaches.
 double efficiency(const Images& images, Access access) {
   if (access == Access::transposing) return 0.55;
   if (access != Access::strided) return 1;
-  const auto agrees = [&](const View& view) {
-    return !view || view.reach() == 0 ||
-           channels_are_inner(view) == channels_are_inner(images.views.back());
-  };
-  return std::ranges::all_of(images.views, agrees) ? 0.6 : 0.2;
+  const auto is_crossed = [&](const View& view) { return crossed(view, images.views.back()); };
+  return std::ranges::any_of(images.views, is_crossed) ? 0.15 : 0.5;
 }
 
 // The length of the fewest equal parts, each of at most `limit`, that cover `total`.
@@ -132,11 +146,14 @@ struct Work {
 // Cuts the positions into chunks for blocks of a given shape.
 Pass divide(const Builder& builder, const Images& images, const Work& work, i64 columns, i64 rows,
             i64 tiles) {
-  // One wave of equal blocks has no tail. If there must be more, many short ones have a short one.
+  // One wave of equal blocks has the least set-up. Several even out the compute units' speeds, if
+  // the blocks stay long. Where one wave cannot be had, many short ones leave a short tail.
   const i64 all_steps = ceil_div(work.positions, rows * work.unroll), units = work.slices * tiles;
-  const i64 wanted = units <= work.slots
-                         ? work.slots * builder.instance().knob("waves") / units
-                         : std::min(ceil_div(8 * work.slots, units), ceil_div(all_steps, 8));
+  const i64 waves = std::clamp<i64>(all_steps * units / (work.slots * kLongBlockSteps), 1,
+                                    builder.instance().knob("waves"));
+  const i64 wanted = units <= work.slots ? work.slots * waves / units
+                                         : std::min(ceil_div(8 * work.slots, units),
+                                                    ceil_div(all_steps, kLongBlockSteps));
   const i64 steps =
       std::min(ceil_div(all_steps, wanted), ceil_div(kMaxSerialPositions, work.unroll));
   const i64 chunks = ceil_div(all_steps, steps);
@@ -168,6 +185,14 @@ double Images::bytes() const {
   return total;
 }
 
+View ordered_like(Builder& builder, const View& input, const View& x) {
+  const Access access = access_of(builder);
+  if (access == Access::strided || access == Access::transposing || !crossed(input, x))
+    return input;
+  return builder.repacked(input, channels_are_inner(x) ? kChannelsLast : kChannelsFirst,
+                          "its memory order is not that of x");
+}
+
 Images arranged(std::vector<View> views, Scope scope, Access access) {
   for (View& view : views) view.shape = views.front().shape;
   fold(views, scope == Scope::frame ? 2 : scope == Scope::sample ? 1 : 0);
@@ -197,6 +222,9 @@ Pass plan_pass(const Builder& builder, const Images& images, const char* unroll_
   const Work work(builder, images, unroll_knob);
   const i64 max_columns = work.threads / work.owned;
   i64 limit = work.rows_adjacent ? 1 : builder.instance().knob("columns");
+  // A small image waits for its partials to be added, and narrower blocks leave fewer of them.
+  const i64 per_thread = work.slices * work.positions * work.columns / (work.slots * work.threads);
+  if (per_thread < kSmallImagePositions) limit = ceil_div(limit, 2);
   // Wider blocks have fewer rows: each thread then has more positions to spread its set-up over.
   while (2 * limit <= max_columns && limit < work.columns) {
     const i64 rows = work.threads / limit;

@@ -23,6 +23,10 @@ struct Images {
   double bytes() const;
 };
 
+// `input`, or for an instance that moves vectors a copy of it in the memory order of x. Autograd
+// often hands a channels-last layer a channels-first gradient.
+View ordered_like(Builder& builder, const View& input, const View& x);
+
 // Joins the axes that every image lets be walked as one. Throws if `access` cannot move them.
 Images arranged(std::vector<View> views, Scope scope, Access access);
 

@@ -35,7 +35,8 @@ Declined plan_forward(const RmsNorm& op, Builder& builder) {
 
 Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
   const Access access = access_of(builder);
-  const Images images = arranged({op.x, op.dy, op.dx}, Scope::pixel, access);
+  const View dy = ordered_like(builder, op.dy, op.x);
+  const Images images = arranged({op.x, dy, op.dx}, Scope::pixel, access);
   const Pass pass = plan_pixel_pass(builder, images);
   const PartialSums sums(builder, images, pass);
   const RmsGradientArgs args{pass.walk,
@@ -48,7 +49,7 @@ Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
   builder.launch("gradient", grid_of(pass.walk.blocks), pass.seconds, args,
                  [=](RmsGradientArgs& bound, const RunContext& context) {
                    bound.x.data = context.address<char>(op.x);
-                   bound.dy.data = context.address<char>(op.dy);
+                   bound.dy.data = context.address<char>(dy);
                    bound.dx.data = context.address<char>(op.dx);
                    bound.norm.weight = context.channels(op.weight);
                    bound.norm.bias = context.channels(op.bias);

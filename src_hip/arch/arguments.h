@@ -1,0 +1,18 @@
+// Keeps a kernel's arguments from crowding AMD's scalar registers, which are few.
+#pragma once
+
+#include "arch/device.h"
+
+namespace dlops {
+
+// The same arguments, to be read again: nothing that follows from them moves out of a loop.
+template <class Args>
+DLOPS_DEVICE const Args& reread(const Args& args) {
+  u32 zero = 0;
+#if DLOPS_VENDOR_AMD && !DLOPS_HOST_MODEL
+  asm volatile("" : "+s"(zero));
+#endif
+  return (&args)[zero];
+}
+
+}  // namespace dlops
