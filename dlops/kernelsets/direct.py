@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from .declare import HALF_DTYPES, Config, Entry, KernelSet
 from .reduce_partials import REDUCE_PARTIALS
-from .targets import FAMILIES, HOPPER, RDNA2, Family
+from .targets import CDNA, FAMILIES, NVIDIA, RDNA2, Family
 
 WAVES = 4  # of a matrix kernel's block
 MATRIX_FAMILIES = tuple(family for family in FAMILIES if family is not RDNA2)
@@ -32,10 +32,11 @@ class Direct(Config):
     stride: int = 1
     spread: int = 1  # 2 is backward-data of a stride of 2; 0 takes both
     gradient: bool = False  # backward-weight
+    stages: int = 1  # tiles in LDS, for a matrix kernel's gradient
     blocks: int = 4  # resident on an NVIDIA SM, which caps the registers
 
     @abstractmethod
-    def lds_bytes(self) -> int: ...
+    def stage_bytes(self) -> int: ...
 
     @abstractmethod
     def tile(self) -> str:
@@ -59,15 +60,14 @@ class Direct(Config):
     def resident(self, family: Family) -> int:
         # AMD's blocks stage through registers, so they get all that a wave can address.
         wanted = self.blocks if family.vendor == "nvidia" else 512 // self.block_threads(family)
-        return max(1, min(wanted, family.lds_per_unit // (self.lds_bytes() + 1024)))
+        return max(1, min(wanted, family.lds_per_unit // (self._lds_bytes(family) + 1024)))
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
         derived = {"resident": self.resident(family), "threads": self.block_threads(family)}
-        derived |= {"trial": 1} if self in TRIALS else {}
-        return super().knobs(family, dtype) | derived
+        return super().knobs(family, dtype) | derived | {"stages": self._stages(family)}
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        block = (self.block_threads(family), self.lds_bytes(), self.resident(family))
+        block = (self.block_threads(family), self._lds_bytes(family), self.resident(family))
         if self.gradient:
             return Entry("gradient", f"{self.kernel}Gradient", *block), REDUCE_PARTIALS
         conv = Entry("conv", self.kernel, *block)
@@ -82,6 +82,13 @@ class Direct(Config):
         if self.packs_weights and (family is RDNA2 or dtype == "float32"):
             return "it needs matrix instructions for a 16-bit type"
         return None
+
+    def _stages(self, family: Family) -> int:
+        """Only NVIDIA copies to LDS in the background."""
+        return self.stages if family.vendor == "nvidia" else 1
+
+    def _lds_bytes(self, family: Family) -> int:
+        return self._stages(family) * self.stage_bytes()
 
     def _inputs_under(self, outputs: int, taps: int = 0) -> int:
         return ((outputs - 1) * self.stride + (taps or self.side) - 1) // max(self.spread, 1) + 1
@@ -98,10 +105,10 @@ class Depthwise(Direct):
 
     vector: int = 2
     columns: int = 4
-    ahead: int = 0  # steps that rows are prefetched by
+    ahead: int = 3  # steps that rows are prefetched by
 
     def tile(self) -> str:
-        return f"{self.columns}x{self.vector}_a{self.ahead}_b{self.blocks}"
+        return f"{self.columns}x{self.vector}"
 
     def block_threads(self, family: Family) -> int:
         return 128
@@ -110,7 +117,7 @@ class Depthwise(Direct):
         derived = {"lanes": self._lanes(), "taps_at_once": self._taps_at_once()}
         return super().knobs(family, dtype) | derived
 
-    def lds_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         if self.gradient:
             return 4 * 128 * (self.vector * self._taps_at_once() | 1)
         return 16 + 2 * (self._lanes() + 1) * self.vector * self.depth * self.side**2
@@ -133,15 +140,13 @@ class Grouped(Direct):
 
     depth: int = 0
     rows: int = 8
-    stages: int = 1
-    through_lds: bool = False
 
     def tile(self) -> str:
-        return f"{self.rows}x16_p{self.stages}{'t' * self.through_lds}_b{self.blocks}"
+        return f"{self.rows}x16"
 
-    def lds_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         x = _wide_tile_bytes(self._inputs_under(self.rows), self._inputs_under(16))
-        return self.stages * (x + self.gradient * _wide_tile_bytes(self.rows, 16))
+        return x + self.gradient * _wide_tile_bytes(self.rows, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,18 +158,15 @@ class FewInputs(Direct):
     kernel = "FewInputs"
 
     rows: int = 4
-    stages: int = 1  # of a gradient
 
     def tile(self) -> str:
-        return f"{self.rows}x16_p{self.stages}_b{self.blocks}"
+        return f"{self.rows}x16"
 
-    def lds_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         cells = _ceil_div(self._inputs_under(16, 4 * _ceil_div(self.side, 4)), 2 - self.stride % 2)
         row = 16 * self.depth * cells
         if self.gradient:
-            return self.stages * (
-                self._inputs_under(self.rows) * row + _wide_tile_bytes(self.rows, 16)
-            )
+            return self._inputs_under(self.rows) * row + _wide_tile_bytes(self.rows, 16)
         return (1 + self.side % 2) * self._inputs_under(WAVES * self.rows) * row
 
 
@@ -186,7 +188,7 @@ class FewOutputs(Direct):
     def tile(self) -> str:
         return f"{self.frames}x{self._block_rows()}x{16 * self.waves_across}x{self.channels}"
 
-    def lds_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         rows, columns = self._inputs_under(self._block_rows()), 16 * self.waves_across
         taps = 16 * 16 * WAVES * self.rows_at_once * (self.side | 1)
         return max(_wide_tile_bytes(rows, columns, self.channels), taps)
@@ -223,91 +225,50 @@ class Narrow(Config):
 
 
 DEPTHWISE = (
-    Depthwise(blocks=5),
-    Depthwise(stride=2),
+    Depthwise(columns=7, blocks=3),
+    Depthwise(stride=2, blocks=3),
     Depthwise(spread=2),
     Depthwise(gradient=True),
-    Depthwise(gradient=True, stride=2),
+    Depthwise(gradient=True, stride=2, blocks=3),
     Depthwise(side=5, blocks=3),
-    Depthwise(side=5, stride=2, blocks=3),
+    Depthwise(side=5, stride=2, blocks=2),
     Depthwise(side=5, spread=2, blocks=3),
     Depthwise(side=5, gradient=True, blocks=3),
-    Depthwise(side=5, gradient=True, stride=2, blocks=3),
+    Depthwise(side=5, gradient=True, stride=2, blocks=2),
     Depthwise(side=7, blocks=2),
     Depthwise(side=7, gradient=True, blocks=2),
-    Depthwise(depth=3, blocks=2),
+    Depthwise(depth=3, columns=7, blocks=2),
     Depthwise(depth=3, gradient=True, blocks=2),
 )
 GROUPED = (
-    Grouped(spread=0, rows=7, blocks=3),
+    Grouped(spread=0, blocks=3),
     Grouped(stride=2, rows=4, blocks=3),
-    Grouped(gradient=True, rows=7, blocks=3),
+    Grouped(gradient=True, rows=7, stages=2, blocks=2),
     Grouped(gradient=True, stride=2, rows=4, blocks=2),
 )
 FEW_INPUTS = (
-    FewInputs(),
+    FewInputs(rows=2, blocks=5),
     FewInputs(stride=2),
     FewInputs(depth=3),
     FewInputs(side=7, stride=2, blocks=3),
     FewInputs(gradient=True, rows=8),
     FewInputs(gradient=True, stride=2, rows=8, blocks=3),
-    FewInputs(gradient=True, depth=3, rows=8, blocks=3),
-    FewInputs(gradient=True, side=7, stride=2, rows=8, blocks=2),
+    FewInputs(gradient=True, depth=3, rows=8, stages=2, blocks=2),
+    FewInputs(gradient=True, side=7, stride=2, rows=8, stages=2, blocks=2),
 )
 FEW_OUTPUTS = (
     FewOutputs(rows=4, channels=64),
     FewOutputs(spread=2, blocks=3),
     FewOutputs(side=7, spread=2, rows=4, waves_across=1, channels=64, blocks=3),
 )
-TRIALS = (
-    Depthwise(blocks=5, ahead=3),
-    Depthwise(vector=4, blocks=3),
-    Depthwise(vector=4, blocks=3, ahead=3),
-    Depthwise(columns=7, blocks=4),
-    Depthwise(columns=7, blocks=4, ahead=3),
-    Depthwise(columns=2, vector=4, blocks=4, ahead=3),
-    Depthwise(depth=3, columns=7, blocks=2),
-    Depthwise(depth=3, columns=7, blocks=2, ahead=3),
-    Depthwise(depth=3, blocks=3, ahead=3),
-    Depthwise(side=7, blocks=2, ahead=3),
-    Depthwise(side=7, gradient=True, blocks=2, ahead=3),
-    Depthwise(gradient=True, vector=4, blocks=3, ahead=3),
-    Depthwise(gradient=True, blocks=5, ahead=3),
-    Depthwise(gradient=True, columns=7, blocks=4),
-    Depthwise(gradient=True, depth=3, blocks=3, ahead=3),
-    Depthwise(gradient=True, depth=3, columns=7, blocks=2, ahead=3),
-    Grouped(spread=0, rows=7, through_lds=True, blocks=3),
-    Grouped(spread=0, rows=4, through_lds=True, blocks=4),
-    Grouped(spread=0, rows=7, stages=2, blocks=3),
-    Grouped(spread=0, rows=7, stages=3, blocks=3),
-    Grouped(spread=0, rows=7, stages=2, through_lds=True, blocks=3),
-    Grouped(spread=0, rows=7, stages=3, through_lds=True, blocks=3),
-    Grouped(spread=0, rows=14, stages=2, through_lds=True, blocks=2),
-    Grouped(gradient=True, rows=7, stages=2, blocks=2),
-    Grouped(gradient=True, rows=7, stages=4, blocks=1),
-    Grouped(gradient=True, rows=14, stages=3, blocks=1),
-    Grouped(gradient=True, rows=14, blocks=3),
-    FewInputs(rows=2, blocks=6),
-    FewInputs(rows=2, depth=3, blocks=5),
-    FewInputs(gradient=True, rows=8, stages=2),
-    FewInputs(gradient=True, depth=3, rows=8, stages=2, blocks=2),
-    FewInputs(gradient=True, depth=3, rows=16, blocks=2),
-    FewInputs(gradient=True, side=7, stride=2, rows=8, stages=2, blocks=2),
-    FewOutputs(rows=4, blocks=6),
-    FewOutputs(rows=4, waves_across=1, channels=128, blocks=2),
-    FewOutputs(rows=2, rows_at_once=2, waves_across=1, channels=128),
-    FewOutputs(rows=4, frames=4, channels=64, blocks=2),
-    FewOutputs(rows=4, frames=2, channels=64, blocks=3),
-    FewOutputs(rows=2, rows_at_once=2, frames=4, waves_across=1, channels=128, blocks=3),
-    FewOutputs(side=7, spread=2, channels=64, blocks=2),
-    FewOutputs(side=7, spread=2, rows=4, channels=64, blocks=3),
-)
+# RDNA has too few registers for the sums of four frames.
+FEW_OUTPUTS_VIDEO = (FewOutputs(rows=4, frames=4, channels=64, blocks=2),)
 
 KERNEL_SETS = (
     KernelSet("depthwise", DEPTHWISE, FAMILIES, HALF_DTYPES),
     KernelSet("grouped", GROUPED, MATRIX_FAMILIES, HALF_DTYPES),
     KernelSet("few_inputs", FEW_INPUTS, MATRIX_FAMILIES, HALF_DTYPES),
     KernelSet("few_outputs", FEW_OUTPUTS, MATRIX_FAMILIES, HALF_DTYPES),
+    KernelSet("few_outputs_video", FEW_OUTPUTS_VIDEO, NVIDIA + CDNA, HALF_DTYPES),
     KernelSet("narrow", (Narrow(4), Narrow(1)), FAMILIES),
-    KernelSet("direct_trials", TRIALS, (HOPPER,), ("bfloat16",)),
 )

@@ -91,7 +91,6 @@ DirectFilter filter_of(const View& weight) {
 
 // Loads and arithmetic overlap only across blocks, so the shorter of the two shows in part.
 double seconds_of(const Builder& builder, const Work& work, double bytes) {
-  if (builder.instance().knobs.contains("trial")) bytes *= 4;  // chosen only by name
   const Device& device = builder.device();
   const double blocks = static_cast<double>(work.grid.x) * work.grid.y;
   const double memory = device.memory_seconds(bytes) / kBandwidthShare;

@@ -56,12 +56,8 @@ double compute_seconds(const Conv& conv, const Device& device, const Args& args)
 void plan(const Conv& conv, Builder& builder) {
   auto args = args_of<DirectArgs>(conv, builder.instance());
   args.packed_operands = operands_of(conv, args.slabs);
-  const i64 slabs = args.slabs.count.value, tiles = args.tiling.count;
-  const i64 most = std::max<i64>(1, resident_blocks(builder) / slabs);
-  const i64 each = builder.instance().knob("stages") == 1 ? 1 : ceil_div(tiles, most);
-  args.splits = ceil_div(tiles, each);
   launch(builder, conv, {kVector, kVector}, args,
-         {{slabs * args.splits},
+         {{i64{args.slabs.count.value} * args.tiling.count},
           compute_seconds(conv, builder.device(), args),
           1. + conv.depth_taps()});
 }

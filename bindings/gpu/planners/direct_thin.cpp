@@ -54,12 +54,17 @@ void plan_few_outputs(const Conv& conv, Builder& builder) {
                           instance.knob("frames"));
   args.slabs.group_outputs = Divisor::of(conv.group_outputs());
   args.packed_operands = ceil_div(conv.group_inputs(), 16) * operands_of(conv);
-  const double rows =
-      1. * args.tiling.count * args.tiling.tile_rows * instance.knob("frames") * across / spread;
+  const i64 frames = instance.knob("frames");
+  const double rows = 1. * args.tiling.count * args.tiling.tile_rows * across / spread;
+  const double products = matrix_seconds(builder.device(), rows * frames * args.packed_operands);
+  // Each block loads the frames under its outputs, and the last cache is little faster than memory.
+  const double frames_read = (frames - 1.) * conv.stride[0] + conv.depth_taps();
+  const double loads =
+      builder.device().memory_seconds(rows * frames_read * 32 * conv.group_inputs());
   launch(builder, conv, {kVector, kAnyStride}, args,
          {{args.tiling.count},
-          matrix_seconds(builder.device(), rows * args.packed_operands),
-          1. + conv.depth_taps() * ceil_div(conv.group_inputs(), instance.knob("channels"))});
+          std::max(products, loads),
+          1. + frames_read * ceil_div(conv.group_inputs(), instance.knob("channels"))});
 }
 
 void plan_gradient(const Conv& given, Builder& builder) {

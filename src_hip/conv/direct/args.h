@@ -100,7 +100,7 @@ struct DirectArgs {
   DirectFilter weight;
   void* packed;  // the weight as matrix operands
   u32 packed_operands;
-  u32 splits;  // the blocks that share out the tiles of a slab
+
   ChannelVector bias;
   Activation activation;
   DirectTiling tiling;

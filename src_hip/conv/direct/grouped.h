@@ -43,16 +43,12 @@ struct GroupedWave {
 template <class Config>
 struct Grouped {
   using Args = DirectArgs;
-  using Tile = GroupedInput<Config>;
+  using Shared = GroupedInput<Config>;
   using T = typename Config::T;
   using Outputs = WideOutputs<T, Config::rows, 1>;
   static constexpr int kSide = Config::side, kStride = Config::stride;
 
   static constexpr bool kWaitsForStream = true;
-
-  struct Shared {
-    Tile tiles[Config::stages];
-  };
 
   // Operands are [slab][wave][depth][step][height][width].
   DLOPS_DEVICE static const char* weight_at(const Args& args, u32 operand, u32 part, u32 slot,
@@ -69,76 +65,37 @@ struct Grouped {
     return args.weight.at(group, filter, channel, depth, tap / kSide, tap % kSide);
   }
 
-  DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
-    u32 first_tile = block_x();
-    const u32 slab = args.slabs.count.peel(first_tile);
+  DLOPS_DEVICE static void run(const Args& args, Shared& tile) {
+    u32 block = block_x();
+    const u32 slab = args.slabs.count.peel(block);
     const GroupedWave wave(args.slabs, slab, wave_index(), args.out.channels);
-    const i32 depths = args.tiling.depth_taps, steps = args.slabs.steps;
-    const u32 first_plane = (slab * DirectSlabs::kWaves + wave_index()) * depths;
+    const Corner corner = args.tiling.output_corner(block);
+    const u32 first_plane = (slab * DirectSlabs::kWaves + wave_index()) * args.tiling.depth_taps;
 
-    // The items are the depth taps of one tile after another.
-    struct Place {
-      u32 tile;
-      i32 depth;
-    } fetched{first_tile, 0}, used = fetched;
-    const auto advance = [&](Place& place) {
-      if (++place.depth == depths) place = {place.tile + args.splits, 0};
-    };
     Outputs outputs;
-    Operand weights[kSide * kSide];
-    const auto fetch = [&](i32 item, u32 slot) {
-      const Corner source = args.tiling.input_corner(args.tiling.output_corner(fetched.tile),
-                                                     kStride, fetched.depth, args.x);
-      if (source.frame >= 0) {
-        shared.tiles[slot].stage(args.x, source, wave.slab_input, args.slabs.inputs,
-                                 args.tiling.spread);
-      }
-      advance(fetched);
-      if (item == 0) {
-        wait_for_stream();
-        load_packed(args, first_plane * steps, weights);
-      }
-    };
-    const auto use = [&](i32, u32 slot) {
-      const Corner corner = args.tiling.output_corner(used.tile);
-      const bool has_frame =
-          args.tiling.input_corner(corner, kStride, used.depth, args.x).frame >= 0;
+    DLOPS_NO_UNROLL
+    for (i32 depth = 0; depth < args.tiling.depth_taps; ++depth) {
+      const Corner source = args.tiling.input_corner(corner, kStride, depth, args.x);
+      if (source.frame < 0) continue;
+      if (depth > 0) block_barrier();
+      tile.stage(args.x, source, wave.slab_input, args.slabs.inputs, args.tiling.spread);
+      wait_for_stream();
       DLOPS_NO_UNROLL
-      for (i32 step = 0; step < steps && !wave.idle(); ++step) {
-        if (has_frame) multiply(shared.tiles[slot], wave.input + 16 * step, weights, outputs);
-        const i32 next = used.depth * steps + step + 1;
-        if (depths * steps > 1)
-          load_packed(args, first_plane * steps + (next == depths * steps ? 0 : next), weights);
+      for (i32 step = 0; step < args.slabs.steps; ++step) {
+        Operand weights[kSide * kSide];
+        load_packed(args, (first_plane + depth) * args.slabs.steps + step, weights);
+        if (step == 0) await_tiles();
+        if (!wave.idle()) multiply(tile, wave.input + 16 * step, weights, outputs);
       }
-      advance(used);
-      if (Config::stages == 1 || used.depth != 0) return;
-      store(args, shared.tiles[slot], wave, corner, outputs);
-      outputs = {};
-    };
-    const i32 tiles =
-        Config::stages == 1 ? 1 : ceil_div(args.tiling.count - first_tile, args.splits);
-    pipeline<Config::stages>(tiles * depths, fetch, [](u32) {}, use);
-    if constexpr (Config::stages == 1) {
-      store(args, shared.tiles[0], wave, args.tiling.output_corner(first_tile), outputs);
     }
+    wait_for_stream();
+    if (wave.idle()) return;
+    outputs.finish(args, corner, wave.output, wave.end_output);
+    outputs.store(args.out, corner, wave.output, wave.end_output);
   }
 
  private:
-  DLOPS_DEVICE static void store(const Args& args, Tile& spent, const GroupedWave& wave,
-                                 Corner corner, Outputs& outputs) {
-    if (!wave.idle()) outputs.finish(args, corner, wave.output, wave.end_output);
-    if constexpr (Config::through_lds) {
-      auto& results = reinterpret_cast<WideTile<Config::rows, 16, 64>&>(spent);
-      block_barrier();
-      outputs.store(results, 16 * wave_index());
-      block_barrier();
-      results.copy_to(args.out, corner, wave.slab_output, wave.end_output);
-    } else {
-      outputs.store(args.out, corner, wave.output, wave.end_output);
-    }
-  }
-
-  DLOPS_DEVICE static void multiply(const Tile& tile, u32 channel,
+  DLOPS_DEVICE static void multiply(const Shared& tile, u32 channel,
                                     const Operand (&weights)[kSide * kSide], Outputs& outputs) {
     DLOPS_UNROLL
     for (int width = 0; width < kSide; ++width) {

@@ -64,27 +64,6 @@ struct WideTile {
     }
   }
 
-  DLOPS_DEVICE char* at(u32 row, u32 column, u32 channel) {
-    return bytes + (row * kColumns + column) * kPitch + 2 * channel;
-  }
-
-  // Writes the tile to an image, a whole pixel's channels at a time.
-  DLOPS_DEVICE void copy_to(const DirectImage& image, Corner corner, i32 first_channel, i32 end) {
-    constexpr int kRowsAtOnce = kDirectThreads / (kChunks * kColumns);
-    const u32 channel = thread_index() % kChunks * 8, column = thread_index() / kChunks % kColumns;
-    const bool wanted =
-        i32(first_channel + channel) < end && image.has_column(corner.column + column);
-    char* first = image.at(corner, first_channel + channel) + column * image.column_stride;
-    DLOPS_UNROLL
-    for (int top = 0; top < kRows; top += kRowsAtOnce) {
-      const u32 row = top + (kRowsAtOnce > 1 ? thread_index() / (kChunks * kColumns) : 0);
-      if (row >= kRows) break;
-      store_vector_if(wanted && image.has_row(corner.row + row),
-                      reinterpret_cast<u32*>(first + row * image.row_stride),
-                      load_vector<4>(reinterpret_cast<const u32*>(at(row, column, channel))));
-    }
-  }
-
   // 16 channels of 16 pixels that lie `stride` apart.
   template <Side kSide, Lines kLines>
   DLOPS_DEVICE Operand operand(u32 row, u32 column, u32 channel, int stride = 1) const {
@@ -125,8 +104,7 @@ DLOPS_DEVICE void pipeline(i32 count, const Fetch& fetch, const Place& place, co
 }
 
 // The tiles of a block that takes every `args.splits`-th.
-template <class Args>
-DLOPS_DEVICE i32 tiles_of_split(const Args& args) {
+DLOPS_DEVICE i32 tiles_of_split(const DirectGradientArgs& args) {
   return ceil_div(args.tiling.count - block_y(), args.splits);
 }
 
@@ -204,14 +182,6 @@ struct WideOutputs {
   DLOPS_DEVICE void store(const DirectImage& out, Corner corner, i32 first_channel, i32 end) {
     each_in(out, corner, first_channel, end, [&](T* to, bool inside, const auto& sum) {
       store_vector_if(inside, to, rounded(sum));
-    });
-  }
-
-  template <class Tile>
-  DLOPS_DEVICE void store(Tile& tile, u32 first_channel) {
-    each_vector([&](int row, u32 column, int channel, const auto& sum) {
-      char* to = tile.at(row, column, first_channel + lane_channel() + channel);
-      store_vector(reinterpret_cast<T*>(to), rounded(sum));
     });
   }
 
