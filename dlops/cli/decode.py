@@ -18,6 +18,7 @@ import numpy as np
 
 import dlops
 
+from .devices import choose_device
 from .output import format_seconds, print_json
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30}
@@ -63,16 +64,6 @@ def _read_latent(path: Path) -> Any:
     return np.asarray(fetch(names[0]), np.float32)
 
 
-def _default_device() -> str:
-    usable = (
-        f"{runtime['name']}:{index}"
-        for runtime in dlops.info()["runtimes"]
-        for index, device in enumerate(runtime["devices"])
-        if device["target"]
-    )
-    return next(usable, "cpu")
-
-
 def _pictures(decoder: Any, z: dlops.Tensor, budget: int | None) -> Iterator[dlops.Tensor]:
     """[3, H, W] for each sample, or for each frame of each sample."""
 
@@ -100,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
 
     from ..vae import load_decoder
 
-    budget, device = _bytes(args.memory_budget), args.device or _default_device()
+    budget, device = _bytes(args.memory_budget), choose_device(args.device).id
     if args.scale == 0 or not math.isfinite(args.scale + args.shift):
         raise ValueError(f"--scale {args.scale:g} and --shift {args.shift:g} give no latent")
     if not args.output.parent.is_dir():
