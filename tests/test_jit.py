@@ -17,6 +17,7 @@ from dlops import jit, reference
 from dlops.cli import main
 from dlops.codegen import on_demand
 from dlops.kernelsets import TARGETS, KernelSet, shipped
+from dlops.kernelsets.igemm_config import matrix_sizes
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples/kernel_sets.toml"
 TILE = {"algorithm": "igemm", "dtypes": "float16", "tile_m": 64, "tile_n": 64}
@@ -46,10 +47,11 @@ def require_hiprtc():
 
 
 def test_a_declared_kernel_is_selectable_and_right(gpu):
+    table = TILE if matrix_sizes(gpu.family, "float16") else TILE | {"matrix": 0}
     if gpu.is_model:
-        host_model.add_kernel_sets(*(d.kernel_set for d in jit.read(TILE, targets=gpu.arch)))
-    (name,) = jit.declare(TILE, targets=gpu.arch)
-    assert jit.declare(TILE, targets=gpu.arch) == [name]
+        host_model.add_kernel_sets(*(d.kernel_set for d in jit.read(table, targets=gpu.arch)))
+    (name,) = jit.declare(table, targets=gpu.arch)
+    assert jit.declare(table, targets=gpu.arch) == [name]
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal(s).astype(np.float16) for s in [(1, 32, 7, 6), (24, 32, 3, 3)])
     tensors = gpu.put(x), gpu.put(weight)
