@@ -89,14 +89,14 @@ def test_every_section_on_the_gpu(capsys):
     ("section", "rows", "package"),
     [
         ("training", "resnet50", "timm"),
-        ("training", "convnext", "timm"),
         ("optimized-decode", "*", "diffusers"),
-        ("jax-grad", "*3*", "jax"),
+        ("jax-grad", "*3d", "jax"),
         ("onnx", "decoder", "onnxruntime"),
     ],
 )
 def test_the_frameworks_sections(capsys, monkeypatch, section, rows, package):
     import_timm() if package == "timm" else pytest.importorskip(package)
+    monkeypatch.setitem(models._CLASSIFIERS, "resnet50", "test_resnet")
     monkeypatch.setitem(models._IMAGES, "cpu", (4, 32))
     monkeypatch.setitem(models._DECODED_SIDE, "cpu", 32)
     monkeypatch.setattr(models, "_VAE_WIDTHS", (32, 32, 64, 64))

@@ -1,6 +1,7 @@
 """ONNX's own node cases for its convs and norms, through the Python API and through `rewrite`."""
 
-import importlib
+import importlib.util
+import pkgutil
 import warnings
 
 import numpy as np
@@ -68,13 +69,13 @@ def group_norm(put, x, scale, bias, epsilon=1e-5, num_groups=None):
     return [dlops.group_norm(put(x), num_groups or x.shape[1], put(scale), put(bias), eps=epsilon)]
 
 
-# Each with its module in onnx.backend.test.case.node, and its number of cases in onnx 1.24.
+# Each with the start of its module's name in onnx, and its number of cases in onnx 1.24.
 OPS = {
     "Conv": (conv, "conv", 6),
-    "ConvTranspose": (conv_transpose, "convtranspose", 11),
-    "BatchNormalization": (batch_norm, "batch_normalization", 4),
-    "GroupNormalization": (group_norm, "groupnormalization", 2),
-    "InstanceNormalization": (group_norm, "instance_normalization", 3),
+    "ConvTranspose": (conv_transpose, "conv", 11),
+    "BatchNormalization": (batch_norm, "batch", 4),
+    "GroupNormalization": (group_norm, "group", 2),
+    "InstanceNormalization": (group_norm, "instance", 3),
 }
 
 
@@ -82,12 +83,13 @@ def cases_of(op):
     """Importing an op's module makes its cases. onnx's loader would make every op's, in 8 s."""
     if importlib.util.find_spec("onnx") is None:
         unavailable("onnx is not installed")
-    _, module, count = OPS[op]
+    _, prefix, count = OPS[op]
     package = importlib.import_module("onnx.backend.test.case.node")
     with warnings.catch_warnings(action="ignore"):
-        importlib.import_module(f"{package.__name__}.{module}")
-    nodes = lambda case: [node.op_type for node in case.model.graph.node]  # noqa: E731
-    cases = [case for case in package._NodeTestCases if nodes(case) == [op]]
+        for module in pkgutil.iter_modules(package.__path__):
+            if module.name.startswith(prefix):
+                importlib.import_module(f"{package.__name__}.{module.name}")
+    cases = [c for c in package._NodeTestCases if [n.op_type for n in c.model.graph.node] == [op]]
     assert len(cases) >= count
     return cases
 

@@ -53,7 +53,8 @@ def _fill(session: Session, shape: ConvShape, row: Row) -> None:
 
     tensors = (image_order(x), weight_order(weight), image_order(dy))
     machine.synchronize()
-    arrays = [jax.dlpack.from_dlpack(tensor) for tensor in tensors]
+    # Flat, or JAX may read a layout into the stride of an axis of size 1.
+    arrays = [jax.dlpack.from_dlpack(t.flatten()).reshape(t.shape) for t in tensors]
     ours = functools.partial(
         dlops.conv, layout=layout, weight_layout=weight_layout, **shape.geometry
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .machine import Call, Machine, Sampler
 from .options import Options
@@ -32,7 +33,7 @@ def _describe(error: Exception) -> str:
 def _outputs(result: Any) -> list[torch.Tensor]:
     """Another framework's results are copied, because a check overwrites them."""
     results = result if isinstance(result, tuple | list) else [result]
-    return [r if isinstance(r, torch.Tensor) else torch.from_dlpack(r).clone() for r in results]
+    return [r if isinstance(r, torch.Tensor) else from_dlpack(r).clone() for r in results]
 
 
 def precise(*tensors: torch.Tensor) -> list[torch.Tensor]:

@@ -106,7 +106,8 @@ class Graph:
     def dtype(self, name: str) -> int:
         if name in self._stored:
             return self._stored[name].data_type
-        return self._types[name].elem_type if name in self._types else onnx.TensorProto.UNDEFINED
+        known = self._types.get(name)
+        return int(known.elem_type if known else onnx.TensorProto.UNDEFINED)
 
     def shape(self, name: str) -> Shape | None:
         if name in self._stored:

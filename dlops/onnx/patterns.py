@@ -38,7 +38,7 @@ class Match:
 
 
 def _other(node: NodeProto, name: str) -> str:
-    return node.input[1] if node.input[0] == name else node.input[0]
+    return str(node.input[1 if node.input[0] == name else 0])
 
 
 def _are_equal(first: Shape | None, second: Shape | None) -> bool:
