@@ -1,6 +1,7 @@
 // Numbering a launch's blocks, and adding across a block in a fixed order.
 #pragma once
 
+#include "arch/scalar_registers.h"
 #include "element.h"
 #include "norm/args.h"
 
@@ -22,7 +23,7 @@ DLOPS_DEVICE void add_rows(Value* table, u32 rows, u32 width) {
   while (rows > 1) {
     const u32 end = rows * width;
     rows = ceil_div(rows, kBranches);
-    const u32 apart = rows * width;
+    const u32 apart = per_lane(rows * width);
     DLOPS_NO_UNROLL
     for (u32 at = thread_index(); at < apart; at += kThreads) {
       Value sums[2] = {};

@@ -5,7 +5,6 @@
 // on the tile that the last one left in registers.
 #pragma once
 
-#include "arch/arguments.h"
 #include "norm/border.h"
 #include "norm/terms.h"
 #include "norm/totals.h"

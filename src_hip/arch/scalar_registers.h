@@ -1,4 +1,4 @@
-// Keeps a kernel's arguments from crowding AMD's scalar registers, which are few.
+// Keeps uniform values from crowding AMD's scalar registers, which are few.
 #pragma once
 
 #include "arch/device.h"
@@ -13,6 +13,15 @@ DLOPS_DEVICE const Args& reread(const Args& args) {
   asm volatile("" : "+s"(zero));
 #endif
   return (&args)[zero];
+}
+
+// The opposite of wave_uniform: the value, and all that follows from it, goes to vector registers.
+template <class Integer>
+DLOPS_DEVICE Integer per_lane(Integer value) {
+#if DLOPS_VENDOR_AMD && !DLOPS_HOST_MODEL
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 }  // namespace dlops
