@@ -105,7 +105,7 @@ class Graph:
 
     def dtype(self, name: str) -> int:
         if name in self._stored:
-            return self._stored[name].data_type
+            return int(self._stored[name].data_type)
         known = self._types.get(name)
         return int(known.elem_type if known else onnx.TensorProto.UNDEFINED)
 
