@@ -61,5 +61,6 @@ def _depth_to_space(image: Array, factors: list[int]) -> Array:
     grown = [size * factor for size, factor in zip(sizes, factors, strict=True)]
     result = np.empty((batch, filters // cells, *grown))
     for number, cell in enumerate(np.ndindex(*factors)):
-        result[(..., *map(slice, cell, grown, factors))] = image[:, number::cells]
+        pixels: list[slice] = list(map(slice, cell, grown, factors))
+        result[:, :, *pixels] = image[:, number::cells]
     return result

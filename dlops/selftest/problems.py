@@ -184,12 +184,13 @@ def _fusions(dtype: str) -> Iterator[Problem]:
     def coarse(shape: Shape, scale: float = 1.0) -> Array:
         return (np.round(source.tensor(shape, 4.0)) * (scale / 8)).astype(source.dtype)
 
-    conv = {"x": coarse((2, 40, 7, 15)), "weight": coarse((32, 40, 3, 3), 1 / 8), "padding": 1}
+    x, weight = coarse((2, 40, 7, 15)), coarse((32, 40, 3, 3), 1 / 8)
+    conv = {"x": x, "weight": weight, "padding": 1}
     norm_stats = np.tile(np.array([[0.25, 2], [-0.5, 1]], np.float32), (2, 1, 1))
     yield source.problem("conv", **conv, upsample=2)
     yield source.problem("fused_conv", **conv, norm_stats=norm_stats, norm_bias=coarse((40,)))
     # Statistics are those of the rounded result, so here that too is exact.
-    signs = {"x": np.sign(conv["x"]), "weight": np.sign(conv["weight"]), "padding": 1}
+    signs = {"x": np.sign(x), "weight": np.sign(weight), "padding": 1}
     yield source.problem("fused_conv", **signs, stats_groups=4)
     yield source.problem("fused_conv", **signs, stats_groups=2, depth_to_space=2)
 
