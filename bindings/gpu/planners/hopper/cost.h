@@ -11,7 +11,8 @@ namespace dlops::hopper {
 // One step of a pipeline that multiplies for so long, and loads so much from L2.
 inline double step_cycles(double multiply_cycles, double load_bytes) {
   constexpr double kLoadBytesPerCycle = 62, kCyclesLostPerByte = 0.0006;
-  return std::max(multiply_cycles, load_bytes / kLoadBytesPerCycle) + kCyclesLostPerByte * load_bytes;
+  return std::max(multiply_cycles, load_bytes / kLoadBytesPerCycle) +
+         kCyclesLostPerByte * load_bytes;
 }
 
 // A row that straddles two cache lines takes two requests.
