@@ -1,0 +1,143 @@
+"""What programs built on dlops rely on, as facts about each public name.
+
+`python tests/public_interface.py` writes them to the record that test_public_interface.py reads.
+A fact that ends in "!" is a demand on the caller: it may go, but a recorded name may not gain one.
+Every other fact is a promise: it may come, but may not go.
+"""
+
+import argparse
+import importlib
+import inspect
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import dlops
+from dlops import cli
+
+RECORD = Path(__file__).with_suffix(".txt")
+INCLUDE = Path(dlops.__file__).parent / "include/dlops"
+MODULES = ("dlops", "dlops.jit", "dlops.onnx", "dlops.torch", "dlops.vae")
+
+
+def signature_facts(function):
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        name = parameter.name
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield "*" if parameter.kind is parameter.VAR_POSITIONAL else "**"
+            continue
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"{name}@{position}"
+        if parameter.default is parameter.empty:
+            yield from (name, f"{name}!")
+        else:
+            yield from (name, f"{name}={parameter.default!r}")
+
+
+def _class_facts(name, kind):
+    fields = getattr(kind, "__dataclass_fields__", ())
+    members = [member for member in dir(kind) if not member.startswith("_")]
+    if issubclass(kind, BaseException):
+        members = [f"is {base.__name__}" for base in kind.__mro__[1:-2]]
+    yield name, [*fields, *members]
+    for member, value in inspect.getmembers(kind, inspect.isfunction):
+        if member in (*members, "__call__", "__dlpack__", "__getitem__"):
+            yield f"{name}.{member}", list(signature_facts(value))
+
+
+def python_facts(module_name):
+    module = importlib.import_module(module_name)
+    for member in module.__all__:
+        name, value = f"{module_name}.{member}", getattr(module, member)
+        if inspect.isclass(value):
+            yield from _class_facts(name, value)
+        else:
+            yield name, list(signature_facts(value))
+
+
+def command_facts(parser, name="$ dlops"):
+    facts, position = [], 0
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command, inner in action.choices.items():
+                yield from command_facts(inner, f"{name} {command}")
+            continue
+        spellings = action.option_strings or [f"argument {position}"]
+        position += not action.option_strings
+        for spelling in spellings:
+            facts.append(spelling if action.nargs == 0 else f"{spelling} VALUE")
+        facts += [f"{spellings[-1]} {choice}" for choice in action.choices or ()]
+        if action.required and action.nargs != "*":
+            facts.append(f"{spellings[-1]}!")
+    yield name, facts
+
+
+def _without_name(declaration):
+    return re.sub(r"(?<=[ *])\w+(?=(\[\w+\])?$)", "", declaration.strip()).strip()
+
+
+def _evaluate(expressions):
+    """The C compiler's value for each of them."""
+    prints = "".join(f'printf("%ld ", (long)({each}));' for each in expressions)
+    source = f"#include <dlops.h>\n#include <stdio.h>\nint main(void) {{ {prints} }}"
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "values")
+        command = ["cc", f"-I{INCLUDE}", "-xc", "-", "-o", program]
+        subprocess.run(command, input=source, text=True, check=True)
+        return subprocess.check_output([program], text=True).split()
+
+
+def c_facts():
+    header = re.sub(r"/\*.*?\*/|#[^\n]*", "", (INCLUDE / "dlops.h").read_text(), flags=re.S)
+    header = " ".join(header.split())
+    function_or_callback = r"(?:DLOPS_API|typedef) ([\w *]+) \(?\*?(\w+)\)?\((.*?)\);"
+    for result, name, inputs in re.findall(function_or_callback, header):
+        yield name, [f"{result}({', '.join(map(_without_name, inputs.split(',')))})"]
+
+    measured = []  # the name, the fact without its number, and the expression for that
+    for body in re.findall(r"enum \{(.*?)\}", header):
+        constants = re.findall(r"DLOPS_\w+", body)
+        measured += [(f"enum of {constants[0]}", f"{each}=", each) for each in constants]
+    measured.append(("DLOPS_MAX_RANK", "=", "DLOPS_MAX_RANK"))
+    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", header):
+        for field in body.split(";")[:-1]:
+            member = re.search(r"(\w+)(\[\w+\])?$", field)[1]
+            measured.append((name, f"{field.strip()} at ", f"offsetof({name}, {member})"))
+        if "dlops_params base" not in body:  # only an op's parameters state their own size
+            measured.append((name, "size ", f"sizeof({name})"))
+    values = _evaluate([expression for *_, expression in measured])
+    for (name, fact, _), value in zip(measured, values, strict=True):
+        yield name, [fact + value]
+
+
+def collect(pairs):
+    facts = {}
+    for name, more in pairs:
+        facts[name] = list(dict.fromkeys([*facts.get(name, ()), *more]))
+    return facts
+
+
+def current():
+    python = [pair for module in MODULES for pair in python_facts(module)]
+    return collect([*python, *command_facts(cli._parser()), *c_facts()])
+
+
+def recorded():
+    rows = (line.split(" | ") for line in RECORD.read_text().splitlines())
+    return {name: facts for name, *facts in rows}
+
+
+def breaks(old, new):
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name in old.keys() & new.keys():
+        for fact in sorted({*old[name]} ^ {*new[name]}):
+            if fact.endswith("!") and fact in new[name]:
+                found.append(f"{name} now requires {fact[:-1]}")
+            elif not fact.endswith("!") and fact in old[name]:
+                found.append(f"{name} has lost {fact}")
+    return found
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(" | ".join([k, *v]) + "\n" for k, v in current().items()))
