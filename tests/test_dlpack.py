@@ -39,6 +39,15 @@ def test_the_byte_offset_counts():
     assert identity(Producer(RAMP, shape=(1, 1, 8), byte_offset=32)) == list(range(8, 16))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("step", [-1, -3])
+def test_a_reversed_axis_as_cupy_exports_it(device, dtype, step):
+    x = device.put(RAMP.astype(dtype)[..., ::step])
+    unsigned = 2**64 // x.dtype.itemsize + step
+    result = dlops.copy(Producer(x, strides=(16, 16, unsigned)))
+    assert device.get(result).ravel().tolist() == list(range(16))[::step]
+
+
 @pytest.mark.parametrize("host_type", [3, 11])
 def test_pinned_memory_is_the_cpus(host_type):
     assert identity(Producer(RAMP, device=(host_type, 0))) == list(range(16))
@@ -56,7 +65,7 @@ def test_pinned_memory_is_the_cpus(host_type):
         ({"shape": None, "ndim": 3}, ValueError, "x was exported without a shape"),
         ({"shape": (1, 1, -4)}, ValueError, "x"),
         ({"data": None}, ValueError, "x has elements but no memory"),
-        ({"strides": (1, 1, 2**62 - 1)}, ValueError, "x has a stride"),
+        ({"strides": (1, 1, 2**61)}, ValueError, "x has a stride"),
         ({"device": (8, 0)}, dlops.Error, "device"),
     ],
 )

@@ -20,6 +20,15 @@ void read_tail(dlops_tensor& tensor, PyObject* reading, Py_ssize_t first) {
   tensor.allocation_bytes = to_integer(tuple_item(reading, first + 2));
 }
 
+// CuPy divides a negative byte stride as an unsigned number, so float32's -1 arrives as 2^62 - 1,
+// also through whatever wraps its export. No true stride is that large.
+int64_t with_its_sign(int64_t stride, int64_t item) {
+  constexpr int64_t kAddressSpace = int64_t{1} << 48;
+  int64_t bytes = 0;
+  const bool wraps = stride > 0 && __builtin_mul_overflow(stride, item, &bytes);
+  return wraps && bytes < 0 && bytes > -kAddressSpace ? bytes / item : stride;
+}
+
 template <class Managed>
 Managed* take(PyObject* capsule, const char* name, const char* used_name, Lease& lease) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule, name));
@@ -147,7 +156,8 @@ void Operand::set_dl(const DLTensor& dl) {
   uint64_t dense = 1;
   for (int axis = dl.ndim - 1; axis >= 0; --axis) {
     shape[axis] = dl.shape[axis];
-    strides[axis] = dl.strides != nullptr ? dl.strides[axis] : static_cast<int64_t>(dense);
+    strides[axis] = dl.strides != nullptr ? with_its_sign(dl.strides[axis], item_bytes(dl.dtype))
+                                          : static_cast<int64_t>(dense);
     dense *= shape[axis];
   }
   DLDevice& device = tensor.dl.device;
