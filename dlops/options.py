@@ -23,6 +23,7 @@ ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
 PADDING_MODES = ("zeros", "reflect", "replicate")
 MAX_RANK = 6
 MAX_SPATIAL_RANK = 3
+MAX_TEXT = 256
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:
@@ -50,6 +51,8 @@ def flag(name: str, value: Any) -> int:
 def text(name: str, value: Any) -> str | None:
     if value is not None and not isinstance(value, str):
         raise InvalidTypeError(f"{name} must be a string or None, not {value!r}")
+    if value is not None and len(value) > MAX_TEXT:
+        raise InvalidValueError(f"{name} has {len(value)} characters; the limit is {MAX_TEXT}")
     if value is not None and not (value.isascii() and value.isprintable()):
         raise InvalidValueError(f"{name} is {value!r}; it must be printable ASCII")
     return value

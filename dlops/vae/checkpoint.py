@@ -18,6 +18,7 @@ from dlops.vae.arrays import Shape, detached
 Floats = npt.NDArray[np.float32]
 
 _MODELS = "dlops decodes SD, SDXL, Flux, Flux2 and Wan 2.1"
+_MOST_CHANNELS = 1 << 14  # bounds what a wrong shape can allocate
 # Settings that change the result and leave no trace in the weights' names or shapes.
 _SUPPORTED = {"act_fn": ("silu", "swish"), "is_residual": (False,)}
 
@@ -53,6 +54,10 @@ class Checkpoint:
                 f"{stored} has the shape {shape}, and the layers around it need ({wanted}). "
                 f"{_MODELS}"
             )
+        if max(shape) > _MOST_CHANNELS:
+            raise InvalidValueError(
+                f"{stored} has the shape {shape}; a layer has at most {_MOST_CHANNELS} channels"
+            )
         self._unread.discard(name)
         tensor = self._fetch(stored)
         if not isinstance(tensor, np.ndarray):
@@ -82,7 +87,7 @@ def open_safetensors(path: Path) -> tuple[dict[str, Shape], Callable[[str], Any]
         importlib.import_module("ml_dtypes")  # teaches NumPy bfloat16
     except ImportError as error:
         raise UnsupportedError(
-            f"reading {path} needs {error.name}: pip install 'dlops-kernels[vae]'"
+            f"reading {path} needs {error.name}: pip install safetensors ml_dtypes"
         ) from None
     try:
         file = safetensors.safe_open(path, framework="np")
