@@ -37,6 +37,7 @@ CALLS = {
     "batch_norm": ([IMAGE, Float32(CHANNELS), Float32(CHANNELS), CHANNELS], {"residual": IMAGE}),
     "batch_norm_training": ([IMAGE, CHANNELS, CHANNELS], SILU),
     "batch_norm_backward": ([IMAGE, IMAGE, CHANNELS], {"residual": IMAGE, **SILU}),
+    "softmax": ([IMAGE], {"scale": 0.5}),
     "fp16_conv3d": ([VIDEO, (8, 8, 1, 3, 3), CHANNELS], {}),
     "group_norm_stats3d": ([VIDEO, 4], {}),
     "group_norm_silu_pad3d": ([VIDEO, CHANNELS, CHANNELS, 4], {"pad": [1, 1, 1, 1, 2]}),
