@@ -1,6 +1,6 @@
 """GroupNorm, SiLU and a convolution on an AMD GPU, with hip-python and no framework.
 
-pip install 'dlops-kernels[rocm]'
+pip install ".[rocm]"
 python examples/hip_python.py [DEVICE_INDEX]
 """
 

@@ -78,11 +78,11 @@ def test_an_error_is_one_line(arguments, message, capsys):
     assert not printed.out
 
 
-def test_a_missing_package_names_its_extra(monkeypatch, capsys):
+def test_a_missing_package_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     monkeypatch.delitem(sys.modules, "dlops.bench.plot", raising=False)
     assert main(["bench", "--plot", "out.png"]) == 2
-    assert "install dlops with its [bench] extra" in capsys.readouterr().err
+    assert "pip install matplotlib" in capsys.readouterr().err
 
 
 def test_kernels_lists_the_registry(capsys):

@@ -200,5 +200,5 @@ def test_an_unlisted_target_without_a_compiler_says_what_to_install(hip_python, 
     setup = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); sys.modules['ziglang'] = None"
     errors, _, launches = in_new_process(setup + UNLISTED)
     assert "is gfx941," in errors[0]
-    assert "pip install 'dlops-kernels[rocm]'" in errors[0]
+    assert "pip install hip-python" in errors[0]
     assert not launches

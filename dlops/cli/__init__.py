@@ -15,17 +15,8 @@ import dlops
 
 from .miopen import join_driver_line
 
-# The extra that brings each optional import.
-_EXTRAS = {
-    "torch": "bench",
-    "matplotlib": "bench",
-    "safetensors": "demo",
-    "huggingface_hub": "demo",
-    "onnx": "onnx",
-    "onnxruntime": "onnx",
-    "PIL": "demo",
-    "skimage": "demo",
-}
+# The optional imports whose package has another name.
+_PACKAGES = {"PIL": "pillow", "skimage": "scikit-image"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,9 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except ModuleNotFoundError as error:
-        extra = _EXTRAS.get((error.name or "").partition(".")[0])
-        fix = f"install dlops with its [{extra}] extra" if extra else "install it with pip"
-        message = f"{error.name} is missing; {fix}"
+        module = (error.name or "").partition(".")[0]
+        message = f"{error.name} is missing: pip install {_PACKAGES.get(module, module)}"
     except (dlops.Error, ValueError, OSError, MemoryError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
     else:

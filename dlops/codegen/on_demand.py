@@ -16,7 +16,7 @@ from .units import Unit
 # In order of preference. The run-time compiler comes with the driver stack, so it knows the GPU.
 COMPILERS = {"amd": ("hiprtc", "ziglang"), "nvidia": ("nvrtc", "nvcc")}
 _INSTALL = {
-    "hiprtc": "HipRTC needs hip-python: pip install 'dlops-kernels[rocm]'",
+    "hiprtc": "HipRTC is not installed: pip install hip-python",
     "nvrtc": "NVRTC is not installed: pip install 'nvidia-cuda-nvrtc==13.0.*'",
 }
 _RTC_OPTIONS = {
