@@ -1,6 +1,9 @@
 """The cells of tests/matrix.py, on the CPU and on a real GPU."""
 
+import ctypes
+
 import matrix
+import numpy as np
 import pytest
 from conftest import REAL_VENDORS, RUNTIMES
 from frameworks import FRAMEWORKS, NotRun
@@ -40,3 +43,23 @@ def test_a_missing_device_is_not_shown_as_passed(capsys):
     printed = capsys.readouterr().out
     assert "not run" in printed
     assert "passed" not in printed
+
+
+@pytest.fixture
+def nan_in_new_memory():
+    """glibc fills what it allocates with the complement of the setting's low byte."""
+    libc, perturb = ctypes.CDLL(None), -6
+    libc.mallopt(perturb, 0x100)
+    try:
+        if not np.isnan(np.empty(1 << 16, np.float32)).all():
+            pytest.skip("malloc is not glibc's")
+        yield
+    finally:
+        libc.mallopt(perturb, 0)
+
+
+@pytest.mark.parametrize("op", matrix.CALLS)
+@pytest.mark.usefixtures("nan_in_new_memory")
+def test_nan_in_the_cpus_scratch_has_no_effect(op):
+    """The host model fills every allocation with NaN, in every test."""
+    assert matrix.sweep(op, open_framework("numpy", "cpu"))
