@@ -75,7 +75,7 @@ OPS = {
     "ConvTranspose": (conv_transpose, "conv", 11),
     "BatchNormalization": (batch_norm, "batch", 4),
     "GroupNormalization": (group_norm, "group", 2),
-    "InstanceNormalization": (group_norm, "instance", 3),
+    "InstanceNormalization": (group_norm, "instance", 2),
 }
 
 
