@@ -35,7 +35,7 @@ def prepare(op: Op, options: Options, adapter: Adapter, raw: Sequence[Any]) -> t
         op.kind,
         fields,
         len(inputs) + op.result_slots,
-        sum(1 << op.inputs.index(name) for name in op.mutates),
+        sum(1 << slot for slot in op.mutated_slots),
         tuple((view, adapter.allocator(view)) for view in results),
         adapter.scratch_allocator(results[0].device),
     )

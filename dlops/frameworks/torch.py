@@ -35,7 +35,7 @@ def is_forward_ad_enabled() -> bool:
     return forward_ad._current_level >= 0
 
 
-def _intercepts() -> bool:
+def intercepts() -> bool:
     # Spelled out, because every call pays for this.
     return (
         _is_any_autocast_enabled()
@@ -69,7 +69,7 @@ def _on_huge_pages(result: torch.Tensor) -> torch.Tensor:
 
 class TorchAdapter(Adapter):
     def __init__(self) -> None:
-        self.intercepts = _intercepts
+        self.intercepts = intercepts
         self.written = torch.autograd.graph.increment_version
         self.address = torch.Tensor.data_ptr  # type: ignore[method-assign, assignment]
         if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # builds for the CPU lack it

@@ -4,7 +4,7 @@ Only an op's first result is differentiable. Statistics, as results or as argume
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from dlops.dispatch import Array
 from dlops.errors import UnsupportedError
@@ -12,7 +12,7 @@ from dlops.gradients import conv, norm
 from dlops.gradients.glue import Glue, Gradients, Saved, Step
 from dlops.ops.table import Op, Settings
 
-__all__ = ["Glue", "backward", "is_constant", "saved_for_backward"]
+__all__ = ["Glue", "Step", "backward", "is_constant", "saved_for_backward", "saved_slots"]
 
 _RULES: dict[str, Callable[[Step], Gradients]] = {
     "conv": conv.conv,
@@ -38,12 +38,13 @@ def saved_for_backward(
     """The tensors that the op's rule reads. Holding others would waste memory, and would forbid
     writing to them in place."""
     tensors = (*inputs, *results)
-    slots = _saved_slots(op, settings.get("activation"))
+    slots = saved_slots(op, settings.get("activation"))
     return {name: tensors[slot] for name, slot in slots if tensors[slot] is not None}
 
 
 @functools.cache
-def _saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
+def saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
+    """The names of those tensors, and their places among the inputs and then the results."""
     if op.kind not in _RULES:
         return []
     names = {"out"} if op.kind == "softmax" else set(op.inputs) - set(op.mutates)
@@ -56,16 +57,11 @@ def _saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
     return [(name, slot) for slot, name in enumerate(op.inputs + op.results) if name in names]
 
 
-def backward(
-    op: Op, settings: Settings, saved: Saved, dy: Array, wanted: Collection[str], glue: Glue
-) -> list[Array | None]:
-    """A gradient or None for each input. One may be float32 where its input is not.
-
-    `wanted` names the inputs that were given and need a gradient.
-    """
+def backward(op: Op, step: Step) -> list[Array | None]:
+    """A gradient or None for each input. One may be float32 where its input is not."""
     if op.kind == "fused_conv":
         raise UnsupportedError("fused_conv has no gradient; train with group_norm and conv")
     if op.kind not in _RULES:
         raise UnsupportedError(f"{op.name} has no gradient: dlops differentiates a norm only once")
-    gradients = _RULES[op.kind](Step(settings, saved, dy, wanted, glue))
-    return [gradients.get(name) if name in wanted else None for name in op.inputs]
+    gradients = _RULES[op.kind](step)
+    return [gradients.get(name) if name in step.wanted else None for name in op.inputs]

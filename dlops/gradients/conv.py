@@ -6,8 +6,7 @@ from dlops import shapes
 from dlops.dispatch import Array
 from dlops.gradients.glue import Gradients, Pad, Step, Upsample, window
 from dlops.ops.table import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT
-
-_AUTOMATIC = {"split_k": None, "out_dtype": None}
+from dlops.views import dtype_name
 
 
 class _Prologue:
@@ -144,9 +143,13 @@ def _bias_gradient(step: Step, dz: Array) -> Gradients:
         return {}
     layout = _layouts(step)[0]
     total = step.glue.sum(dz, [axis for axis, letter in enumerate(layout) if letter not in "GC"])
+    if "G" not in layout:
+        return {"bias": total}
     return {"bias": (total.T if layout.find("G") > layout.find("C") else total).reshape(-1)}
 
 
 def _weight_gradient(step: Step, x: Array, dy: Array, **changes: object) -> Array:
+    out = step.weight_out
+    changes |= {"split_k": None, "out_dtype": None if out is None else dtype_name(out.dtype)}
     shape = step.saved["weight"].shape
-    return step.run(CONV_BACKWARD_WEIGHT, x, dy, weight_shape=shape, **_AUTOMATIC, **changes)
+    return step.run(CONV_BACKWARD_WEIGHT, x, dy, out=out, weight_shape=shape, **changes)

@@ -1,6 +1,6 @@
 """What a gradient rule works with: one step of a backward pass, and a framework's plain ops."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -30,16 +30,18 @@ class Step(NamedTuple):
     settings: Settings  # of the forward op
     saved: Saved
     dy: Array
-    wanted: Collection[str]
+    wanted: Collection[str]  # the inputs that were given and need a gradient
     glue: Glue
+    weight_out: Array | None = None  # receives a conv's weight gradient, in its own type
+    call: Callable[..., Any] = dispatch.call
 
-    def run(self, op: Op, *inputs: Array | None, **changes: Any) -> Any:
+    def run(self, op: Op, *inputs: Array | None, out: Array | None = None, **changes: Any) -> Any:
         """Calls an op with the forward op's settings. `kernel=` named a forward kernel, so it
         carries over only if it is "reference"."""
         kernel = "reference" if self.settings["kernel"] == "reference" else None
         settings = {**_PLAIN_CONV, **self.settings, "kernel": kernel, **changes}
         absent = (None,) * (len(op.inputs) - len(inputs))
-        return dispatch.call(op, inputs + absent, op.pack(settings), None, None)
+        return self.call(op, inputs + absent, op.pack(settings), out, None)
 
 
 _PLAIN_CONV = {"padding_mode": "zeros", "upsample": 1, "activation": None}

@@ -60,7 +60,9 @@ def differentiate(op: Op, run: Run, settings: Settings, inputs: Sequence[Any]) -
         return results, gradients.saved_for_backward(op, settings, inputs, results)
 
     def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        found = gradients.backward(op, settings, saved, cotangents[0], wanted, _Glue())
+        found = gradients.backward(
+            op, gradients.Step(settings, saved, cotangents[0], wanted, _Glue())
+        )
         return tuple(g if g is None else g.astype(t) for g, t in zip(found, dtypes, strict=True))
 
     differentiable.defvjp(forward, backward)

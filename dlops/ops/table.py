@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from dlops import options as parse
@@ -52,6 +53,10 @@ class Op:
     @property
     def result_slots(self) -> int:
         return len(self.results) + self.unwanted_results
+
+    @cached_property
+    def mutated_slots(self) -> tuple[int, ...]:
+        return tuple(map(self.inputs.index, self.mutates))
 
     def result_count(self, inputs: Sequence[object]) -> int:
         lacks_residual = "dresidual" in self.results and inputs[-1] is None

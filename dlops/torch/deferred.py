@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 ACTIVATIONS: dict[Any, str] = {F.relu: "relu", torch.relu: "relu", F.silu: "silu", F.gelu: "gelu"}
 _ADDS = (torch.add, torch.Tensor.add)
 
-# Takes `activation`, `residual` if it is a BatchNorm, and `again` if it has already run once.
+# Takes whether it has already run once, the activation, and the residual if it is a BatchNorm.
 Norm = Callable[..., torch.Tensor]
 
 
@@ -23,9 +23,9 @@ class Deferred:
         self._has_run = False
         self._value: torch.Tensor | None = None
 
-    def _run(self, **fused: Any) -> torch.Tensor:
+    def _run(self, *fused: Any) -> torch.Tensor:
         again, self._has_run = self._has_run, True
-        return self._norm(again=again, **fused)
+        return self._norm(again, *fused)
 
     def value(self) -> torch.Tensor:
         if self._value is None:
@@ -37,7 +37,7 @@ class Deferred:
         fits = isinstance(other, torch.Tensor) and (other.shape, other.dtype) == (x.shape, x.dtype)
         if not (fits and self._takes_residual and self._value is None):
             return self.value() + other
-        return Deferred(lambda again, **fused: self._run(residual=other, **fused), x, False)
+        return Deferred(lambda again, activation=None: self._run(activation, other), x, False)
 
     __radd__ = __add__
 
@@ -48,7 +48,7 @@ class Deferred:
         kwargs = kwargs or {}
         if function in ACTIVATIONS and args and isinstance(args[0], cls) and args[0]._value is None:
             is_tanh = kwargs.get("approximate") == "tanh"
-            return args[0]._run(activation="gelu_tanh" if is_tanh else ACTIVATIONS[function])
+            return args[0]._run("gelu_tanh" if is_tanh else ACTIVATIONS[function])
         if function in _ADDS and len(args) == 2 and not kwargs:
             return args[0] + args[1] if isinstance(args[0], cls) else args[1] + args[0]
         return function(*resolved(args), **resolved(kwargs))

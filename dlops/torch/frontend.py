@@ -4,28 +4,30 @@ from typing import Any
 
 import torch
 
-from dlops import _core
+from dlops import _core, dispatch
 from dlops.errors import InvalidTypeError, InvalidValueError
 from dlops.frameworks.torch import PLAIN_TYPES, is_tracing
 from dlops.ops.table import OPS, Op, Options, Settings
-from dlops.torch import autograd, library
+from dlops.torch import autocast, autograd, eager, library
 
-_AUTOCAST_OPS = ("conv", "conv_transpose")
-_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN_OR_ABSENT = frozenset((*PLAIN_TYPES, type(None)))
 
 
-def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: int | None) -> Any:
-    if out is not None or op.mutates:
-        _check_writable(op, (*_as_tuple(out), *(inputs[op.inputs.index(n)] for n in op.mutates)))
-    if out is None and torch._C._is_any_autocast_enabled():
-        inputs = _autocast(op, inputs)
-    differentiable = autograd.is_needed(op, inputs)
-    # An eager training step, which is kept short: a deep net is otherwise bound by the host.
-    is_plain = out is None and stream is None and _PLAIN_OR_ABSENT.issuperset(map(type, inputs))
-    if differentiable and is_plain and not is_tracing():
-        return autograd.apply_eagerly(op, options, *inputs)
+def call_from_module(op: Op, inputs: tuple[Any, ...], options: Options) -> Any:
+    """`dispatch.call`, without a training step's detour through `_core` to `call`."""
+    if not torch.compiler.is_dynamo_compiling() and _is_eager_training(op, inputs):
+        return eager.apply(op, inputs, options)
+    return dispatch.call(op, inputs, options, None, None)
 
+
+def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: int | None) -> Any:
+    if out is None and stream is None and _is_eager_training(op, inputs):
+        return eager.apply(op, inputs, options)
+    if out is not None or op.mutates:
+        _check_writable(op, (*_as_tuple(out), *(inputs[slot] for slot in op.mutated_slots)))
+    if out is None and torch._C._is_any_autocast_enabled():
+        inputs, _ = autocast.cast(op, inputs)
+    differentiable = autograd.is_needed(op, inputs)
     inputs = tuple(x.resolve_neg() if _is_negated(x) else x for x in inputs)
     traced = is_tracing() or any(map(_needs_dispatcher, (*inputs, *_as_tuple(out))))
     if not (differentiable or traced):
@@ -48,6 +50,15 @@ def call(op: Op, inputs: tuple[Any, ...], options: Options, out: Any, stream: in
 def call_in_graph(name: str, inputs: tuple[Any, ...], options: Options, out: Any) -> Any:
     """What TorchDynamo records. The compiler behind it traces on, down to `torch.ops.dlops`."""
     return call(OPS[name], inputs, options, out, None)
+
+
+def _is_eager_training(op: Op, inputs: tuple[Any, ...]) -> bool:
+    if not (autograd.is_needed(op, inputs) and _PLAIN_OR_ABSENT.issuperset(map(type, inputs))):
+        return False
+    for slot in op.mutated_slots:
+        if inputs[slot] is not None and inputs[slot].requires_grad:
+            return False  # `call` refuses it
+    return not is_tracing()
 
 
 def _as_tuple(out: Any) -> tuple[Any, ...]:
@@ -86,25 +97,6 @@ def _check_for_torch(op: Op, inputs: tuple[Any, ...], stream: int | None, reason
                 f"{op.name}: {reason}, and {op.slot_name(slot)} is of type {type(x).__name__}; "
                 "pass only torch tensors, or detach them"
             )
-
-
-def _autocast(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Convolutions take autocast's type. A norm keeps that of `x`: it sums in float32 anyway."""
-    first = inputs[0]
-    if not isinstance(first, torch.Tensor) or first.is_meta:
-        return inputs
-    device_type = first.device.type
-    if not torch.is_autocast_enabled(device_type):
-        return inputs
-    if op.kind in _AUTOCAST_OPS:
-        dtype, names = torch.get_autocast_dtype(device_type), op.inputs
-    else:
-        dtype, names = first.dtype, ("residual", "history")
-    cast = list(inputs)
-    for slot, (name, x) in enumerate(zip(op.inputs, inputs, strict=False)):
-        if x is not None and name in names and isinstance(x, torch.Tensor):
-            cast[slot] = x.to(dtype) if x.dtype != dtype and x.dtype in _AUTOCAST_TYPES else x
-    return tuple(cast)
 
 
 def _settle(op: Op, options: Options, inputs: tuple[Any, ...]) -> Settings:

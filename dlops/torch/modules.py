@@ -16,7 +16,8 @@ from torch import nn
 from dlops.errors import InvalidTypeError
 from dlops.torch import fusion
 from dlops.torch.deferred import Deferred
-from dlops.torch.redirect import Redirect, ViewAsReshape, channels_last
+from dlops.torch.layers import FORWARDS, channels_last
+from dlops.torch.redirect import Redirect, ViewAsReshape
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -153,8 +154,17 @@ def _new_instance(cls: type) -> Any:
 
 @functools.cache
 def _optimized_class(cls: Any) -> Any:
+    shortcut = FORWARDS.get(cls.forward)  # which spares the cost of the Redirect mode
+
     @functools.wraps(cls.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if shortcut and len(args) == 1 and type(args[0]) is torch.Tensor and not kwargs:
+            plan = getattr(self, "_dlops_plan", None)
+            if plan is not None and plan.redirects:
+                defers = not torch.compiler.is_compiling() and self in _DEFERRING.get()
+                result = shortcut(self, args[0], plan.to_channels_last, defers)
+                if result is not None:
+                    return result
         return _forward(cls.forward, self, args, kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
@@ -182,7 +192,8 @@ def _run(plan: _Plan, original: Any, module: Any, args: Any, kwargs: dict[str, A
         defers = bool(fuses and fusion.ITSELF in plan.fused) or (
             is_eager and module in _DEFERRING.get()
         )
-        result = Redirect(plan.to_channels_last, defers).run(original, module, args, kwargs)
+        with Redirect(plan.to_channels_last, defers):
+            result = original(module, *args, **kwargs)
     elif fuses:
         token = _DEFERRING.set(tuple(map(module._modules.get, plan.fused)))
         try:

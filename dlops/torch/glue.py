@@ -1,0 +1,43 @@
+"""The plain torch ops that the gradient rules use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+class Glue:
+    def float32(self, x: Any) -> Any:
+        return x.float()
+
+    def cast(self, x: Any, like: Any) -> Any:
+        return x.to(like.dtype)
+
+    def sum(self, x: Any, axes: Sequence[int]) -> Any:
+        return x.sum(axes, dtype=torch.float32)
+
+    def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
+        return torch.cat(list(parts), axis)
+
+    def flip(self, x: Any, axis: int) -> Any:
+        return x.flip(axis)
+
+    def repeat(self, x: Any, count: int, axis: int) -> Any:
+        return x.repeat_interleave(count, axis)
+
+    def zero_pad(self, x: Any, before: int, after: int, axis: int) -> Any:
+        return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - axis) + (before, after))
+
+    def activation_backward(self, dy: Any, z: Any, activation: str) -> Any:
+        if activation == "relu":
+            return torch.ops.aten.threshold_backward(dy, z, 0)
+        if activation != "silu":
+            approximate = "tanh" if activation == "gelu_tanh" else "none"
+            return torch.ops.aten.gelu_backward(dy, z, approximate=approximate)
+        if not torch.is_grad_enabled():
+            return torch.ops.aten.silu_backward(dy, z)  # which has no derivative of its own
+        gate = torch.sigmoid(z)
+        return dy * gate * (1 + z * (1 - gate))
+
+
+GLUE = Glue()

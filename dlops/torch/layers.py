@@ -1,0 +1,111 @@
+"""torch's convs and norms as calls of dlops, and the `forward` of torch's own modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+import dlops
+from dlops.ops.table import BATCH_NORM, BATCH_NORM_TRAINING, CONV
+from dlops.torch.deferred import Deferred
+from dlops.torch.frontend import call_from_module
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def channels_last(x: torch.Tensor) -> torch.Tensor:
+    if x.ndim not in _CHANNELS_LAST or x.stride(1) == 1:
+        return x
+    return x.contiguous(memory_format=_CHANNELS_LAST[x.ndim])
+
+
+def per_axis(value: Any) -> Any:
+    """torch lets a sequence of one stand for every axis."""
+    return value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value
+
+
+def conv(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Any:
+    geometry = per_axis(stride), per_axis(padding), per_axis(dilation), groups
+    options = (None, None, None, *geometry, "zeros", 1, None)
+    return call_from_module(CONV, (x, weight, bias, None, None), options)
+
+
+def group_norm(x: Any, num_groups: int, weight: Any, bias: Any, eps: float, defers: bool) -> Any:
+    def norm(again: bool = False, activation: str | None = None) -> Any:
+        return dlops.group_norm(x, num_groups, weight, bias, eps=eps, activation=activation)
+
+    return Deferred(norm, x, False) if defers else norm()
+
+
+def batch_norm(
+    x: Any,
+    mean: Any,
+    var: Any,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    defers: bool,
+) -> Any:
+    def norm(again: bool = False, activation: str | None = None, residual: Any = None) -> Any:
+        if not training:
+            inputs = (x, mean, var, weight, bias, residual)
+            return call_from_module(BATCH_NORM, inputs, (None, None, eps, activation))
+        running = (None, None) if again else (mean, var)
+        options = (None, None, eps, activation, momentum)
+        inputs = (x, weight, bias, residual, *running)
+        return call_from_module(BATCH_NORM_TRAINING, inputs, options)[0]
+
+    return Deferred(norm, x, True) if defers else norm()
+
+
+# These stand for the `forward` of a module in its usual form, and return None for any other. They
+# read its dicts, since an attribute of a Module takes ten times as long.
+
+_CONV_FORWARDS = (nn.Conv1d._conv_forward, nn.Conv2d._conv_forward, nn.Conv3d._conv_forward)
+
+
+def _conv_forward(module: Any, x: Any, to_channels_last: bool, defers: bool) -> Any:
+    if module.padding_mode != "zeros" or type(module)._conv_forward not in _CONV_FORWARDS:
+        return None
+    weight, bias = _weight_and_bias(module)
+    if to_channels_last and x.ndim == weight.ndim:
+        x = channels_last(x)
+    return conv(x, weight, bias, module.stride, module.padding, module.dilation, module.groups)
+
+
+def _group_norm_forward(module: Any, x: Any, to_channels_last: bool, defers: bool) -> Any:
+    return group_norm(x, module.num_groups, *_weight_and_bias(module), module.eps, defers)
+
+
+def _batch_norm_forward(module: Any, x: Any, to_channels_last: bool, defers: bool) -> Any:
+    buffers, training, momentum = module._buffers, module.training, module.momentum
+    mean, var = buffers.get("running_mean"), buffers.get("running_var")
+    count = buffers.get("num_batches_tracked")
+    if mean is None or var is None or count is None:
+        return None
+    if momentum is None or not module.track_running_stats:
+        return None
+    module._check_input_dim(x)
+    if training:
+        count.add_(1)
+    weight, bias = _weight_and_bias(module)
+    return batch_norm(x, mean, var, weight, bias, training, momentum, module.eps, defers)
+
+
+def _weight_and_bias(module: Any) -> tuple[Any, Any]:
+    parameters = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias  # one is computed, as by a parametrisation
+
+
+FORWARDS: dict[Any, Callable[[Any, Any, bool, bool], Any]] = {
+    **dict.fromkeys((nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward), _conv_forward),
+    nn.GroupNorm.forward: _group_norm_forward,
+    nn.BatchNorm2d.forward: _batch_norm_forward,  # of every rank
+}
