@@ -1,5 +1,8 @@
 """torch: its quirks, autograd, the dispatcher, autocast and the compiler."""
 
+import contextlib
+import itertools
+
 import matrix
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from dlops import reference
 from dlops.introspection import record
 
 torch = pytest.importorskip("torch")
+flop_counter = pytest.importorskip("torch.utils.flop_counter")  # a dispatch mode
 F = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -138,6 +142,114 @@ def test_autocast_runs_convs_in_its_type_and_returns_float32_gradients(place):
     assert all(t.grad.dtype == torch.float32 and t.grad.any() for t in (x, weight, scale))
 
 
+def ordered(x, channels_last):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x.contiguous()
+
+
+ORDERED = {
+    "conv": lambda x: dlops.conv2d(x, torch.ones(6, 4, 3, 3), padding=1),
+    "conv to one channel": lambda x: dlops.conv2d(x, torch.ones(1, 4, 3, 3)),
+    "conv to one pixel": lambda x: dlops.conv2d(x, torch.ones(6, 4, 5, 5)),
+    "reflected conv": lambda x: dlops.conv2d(
+        x, torch.ones(6, 4, 3, 3), padding=1, padding_mode="reflect", activation="relu"
+    ),
+    "conv_transpose": lambda x: dlops.conv_transpose(x, torch.ones(4, 6, 3, 3)),
+    "conv_backward_data": lambda x: dlops.conv_backward_data(
+        x, torch.ones(4, 6, 1, 1), (2, 6, 5, 5)
+    ),
+    "conv_backward_weight": lambda x: dlops.conv_backward_weight(
+        x, torch.ones(2, 6, 3, 3), (6, 4, 3, 3)
+    ),
+    "group_norm": lambda x: dlops.group_norm(x, 2, padding=1),
+    "rms_norm": dlops.rms_norm,
+    "batch_norm": lambda x: dlops.batch_norm(x, torch.zeros(4), torch.ones(4)),
+    "batch_norm_training": lambda x: dlops.batch_norm_training(x, activation="relu")[0],
+    "softmax": lambda x: dlops.softmax(x),
+}
+
+
+@pytest.mark.parametrize("route", ["eager", "create_graph", "dispatched"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", ORDERED)
+def test_a_gradient_has_the_memory_order_of_its_input(name, channels_last, route):
+    x = ordered(torch.randn(2, 4, 5, 5), channels_last).requires_grad_()
+    with (
+        flop_counter.FlopCounterMode(display=False)
+        if route == "dispatched"
+        else contextlib.nullcontext()
+    ):
+        y = ORDERED[name](x)
+    broadcast = torch.randn(*y.shape[:2], 1, 1).expand_as(y)
+    options = {"retain_graph": True, "create_graph": route == "create_graph"}
+    dys = [ordered(broadcast, channels_last), ordered(broadcast, not channels_last), broadcast]
+    gradients = [torch.autograd.grad(y, x, dy, **options)[0] for dy in dys]
+    for dx in gradients:
+        assert np.argsort(dx.stride()).tolist() == np.argsort(x.stride()).tolist()
+        torch.testing.assert_close(dx, gradients[0])
+
+
+def test_only_a_crossed_gradient_is_copied_and_only_once():
+    x, weight = ordered(torch.randn(2, 4, 5, 5), True), torch.randn(6, 4, 1, 1)
+    inputs = x.requires_grad_(), weight.requires_grad_()
+    wide = torch.randn(2, 9, 5, 5)
+    for dy, copies in ((ordered(wide, True)[:, :6], 0), (wide[:, :6], 1)):
+        y = dlops.conv2d(*inputs)
+        with torch.profiler.profile() as profile:
+            torch.autograd.grad(y, inputs, dy)
+        assert [event.name for event in profile.events()].count("aten::copy_") == copies
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((8, 8, 3, 3), 1), ((8, 8, 1, 1), 1), ((8, 1, 3, 3), 8)]
+)
+def test_autocast_gives_a_weight_its_unrounded_gradient_in_its_own_strides(
+    shape, groups, channels_last, place
+):
+    x = ordered(torch.randn(2, 8, 5, 5, device=place), True).bfloat16()
+    weight = ordered(torch.randn(shape, device=place), channels_last).requires_grad_()
+    bias = torch.randn(8, device=place, requires_grad=True)
+    for _ in range(2):  # recorded, then replayed
+        with torch.autocast(place, torch.bfloat16):
+            y = dlops.conv2d(x, weight, bias, groups=groups)
+        assert torch.equal(y, dlops.conv2d(x, weight.bfloat16(), bias, groups=groups))
+        dy = torch.randn_like(y)
+        dweight, dbias = torch.autograd.grad(y, (weight, bias), dy)
+        assert dweight.stride() == weight.stride()
+        exact = reference.conv_backward_weight(host(x), host(dy), shape, groups=groups)
+        assert_close(host(dweight), exact)
+        assert_close(host(dbias), host(dy).sum((0, 2, 3), dtype=np.float64))
+
+
+def test_a_gradient_penalty_reaches_a_weight_through_autocast():
+    x, weight = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3)
+
+    def penalty(conv):
+        inputs = [t.clone().requires_grad_() for t in (x, weight)]
+        with torch.autocast("cpu", torch.bfloat16):
+            y = conv(*inputs)
+        (dx,) = torch.autograd.grad(y.sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), inputs[1])[0]
+
+    ours, theirs = penalty(dlops.conv2d), penalty(F.conv2d)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_a_recorded_backward_pass_serves_only_calls_like_its_own():
+    for size, has_bias, needs_x, padding in itertools.product(
+        (4, 5), (False, True), (False, True), (1, [1, 0])
+    ):
+        x = torch.randn(2, 3, size, size, requires_grad=needs_x)
+        weight = torch.randn(4, 3, size - 2, 3, requires_grad=True)
+        bias = torch.randn(4, requires_grad=True) if has_bias else None
+        inputs = [t for t in (x, weight, bias) if t is not None and t.requires_grad]
+        ours, theirs = (
+            torch.autograd.grad(conv(x, weight, bias, padding=padding).sin().sum(), inputs)
+            for conv in (dlops.conv2d, F.conv2d)
+        )
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
 def test_a_gradient_penalty_differentiates_a_conv_twice():
     x, weight = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3)
 
@@ -249,8 +361,12 @@ def test_bad_storage_is_refused():
             dlops.rms_norm(x)
 
 
-def test_a_torch_without_the_exchange_api(monkeypatch):
-    import dlops.frameworks.torch as adapter
-
-    monkeypatch.setattr(adapter, "_CAN_BORROW", False)
-    assert matrix.sweep("conv2d", matrix.FRAMEWORKS["torch"]("cpu"))
+def test_a_torch_without_the_exchange_api(run_python):
+    run_python("""
+import torch
+torch.Tensor.__dlpack_c_exchange_api__ = None
+import matrix
+from dlops.frameworks.torch import ADAPTER
+assert ADAPTER.reader is None
+assert matrix.sweep("conv2d", matrix.FRAMEWORKS["torch"]("cpu"))
+""")

@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "operand.h"
 #include "ordering.h"
 #include "signature.h"
+#include "torch_reader.h"
 
 namespace dlops::python {
 namespace {
@@ -14,6 +16,7 @@ namespace {
 // The members of a dlops.frameworks.base.Adapter, looked up once a tensor type.
 struct Adapter {
   Ref type, object, intercepts, read, stream, address, written;
+  std::optional<TorchReader> reader;
 };
 
 // What dlops.prepare works out once for a signature.
@@ -70,6 +73,9 @@ const Adapter& adapter_of(PyObject* tensor) {
   adapter.stream = attribute(adapter.object.get(), "stream");
   adapter.address = attribute(adapter.object.get(), "address");
   adapter.written = attribute(adapter.object.get(), "written");
+  if (const Ref reader = attribute(adapter.object.get(), "reader"); !reader.is_none()) {
+    adapter.reader.emplace(reader.get());
+  }
   return adapters.emplace(type, std::move(adapter)).first->second;
 }
 
@@ -80,9 +86,10 @@ void blame(PyObject* op, size_t slot) {
 }
 
 // False if the tensor needs its framework's own route.
-bool read_operand(PyObject* op, size_t slot, PyObject* tensor, PyObject* stream,
-                  Operand& operand) try {
-  const Ref reading = adapter_of(tensor).read(tensor, stream);
+bool read_operand(PyObject* op, size_t slot, const Adapter& adapter, PyObject* tensor,
+                  PyObject* stream, Operand& operand) try {
+  if (adapter.reader && adapter.reader->read(tensor, operand)) return true;
+  const Ref reading = adapter.read(tensor, stream);
   if (reading.is_none()) return false;
   operand.read(tensor, reading.get());
   if (operand.tensor.dl.data == nullptr && !operand.is_empty()) {
@@ -169,8 +176,10 @@ class Call {
   }
 
   bool read(size_t slot, PyObject* tensor) {
-    if (!read_operand(op_, slot, tensor, stream_.get(), slots_[slot].operand)) return false;
-    slots_[slot].adapter = &adapter_of(tensor);
+    const Adapter& adapter = adapter_of(tensor);
+    if (!read_operand(op_, slot, adapter, tensor, stream_.get(), slots_[slot].operand))
+      return false;
+    slots_[slot].adapter = &adapter;
     fill(slot, Ref::share(tensor));
     return true;
   }
@@ -295,7 +304,9 @@ Ref run(Arguments arguments) { return Call(arguments).run(arguments[5] == Py_Tru
 
 Ref read_tensor(Arguments arguments) {
   Operand operand;
-  if (!read_operand(arguments[0], to_integer(arguments[1]), arguments[2], Py_None, operand)) {
+  PyObject* tensor = arguments[2];
+  if (!read_operand(arguments[0], to_integer(arguments[1]), adapter_of(tensor), tensor, Py_None,
+                    operand)) {
     return Ref::none();
   }
   auto lease = std::make_unique<Lease>(operand.lease);

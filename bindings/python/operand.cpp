@@ -114,14 +114,17 @@ void Operand::read_view(PyObject* view) {
   read_tail(tensor, view, kViewTail);
 }
 
+void Operand::borrow(const DLPackExchangeAPI& api, PyObject* source) {
+  DLTensor borrowed;
+  if (api.dltensor_from_py_object_no_sync(source, &borrowed) != 0) throw Raised{};
+  set_dl(borrowed);
+}
+
 void Operand::read_capsule(PyObject* source, PyObject* capsule) {
   const char* raw_name = PyCapsule_CheckExact(capsule) ? PyCapsule_GetName(capsule) : nullptr;
   const std::string_view name = raw_name != nullptr ? raw_name : "";
   if (name == "dlpack_exchange_api") {
-    const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, raw_name));
-    DLTensor borrowed;
-    if (api->dltensor_from_py_object_no_sync(source, &borrowed) != 0) throw Raised{};
-    set_dl(borrowed);
+    borrow(*static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, raw_name)), source);
   } else if (name == kVersionedName) {
     const auto* managed =
         take<DLManagedTensorVersioned>(capsule, raw_name, "used_dltensor_versioned", lease);

@@ -18,6 +18,7 @@ struct Operand {
 
   void read(PyObject* source, PyObject* reading);
   void read_view(PyObject* view);
+  void borrow(const DLPackExchangeAPI& api, PyObject* source);
   void assign(const dlops_tensor& other);
 
   Ref view() const;

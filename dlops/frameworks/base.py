@@ -29,6 +29,8 @@ class Adapter:
     intercepts: Callable[[], bool] | None = None
     # Told of each tensor of the caller's that an op has written.
     written: Callable[[Any], None] | None = None
+    # What bindings/python/torch_reader.h needs to read the usual tensors without calling `read`.
+    reader: tuple[Any, ...] | None = None
     results_are_row_major = False
 
     def for_type(self, tensor_type: type) -> "Adapter":

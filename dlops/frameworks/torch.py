@@ -71,6 +71,9 @@ class TorchAdapter(Adapter):
     def __init__(self) -> None:
         self.intercepts = intercepts
         self.written = torch.autograd.graph.increment_version
+        if _CAN_BORROW:
+            storage = torch.Tensor.untyped_storage, torch.UntypedStorage.data_ptr
+            self.reader = (_EXCHANGE_API, _is_grad_enabled, torch.Tensor.is_neg, *storage)
         self.address = torch.Tensor.data_ptr  # type: ignore[method-assign, assignment]
         if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # builds for the CPU lack it
             self.stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign, assignment]
@@ -132,6 +135,10 @@ class TorchAdapter(Adapter):
 
 class _SubclassAdapter(TorchAdapter):
     """A subclass may have no memory, or a meaning of its own, so torch's dispatcher decides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reader = None
 
     def read(self, tensor: Any, stream: int | None) -> None:
         return None

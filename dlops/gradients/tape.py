@@ -84,22 +84,22 @@ class _Recorder:
 
 def record(
     rule: Callable[..., Sequence[Array | None]], arguments: Sequence[Array | None], glue: Glue
-) -> Callable[..., tuple[Array | None, ...]] | None:
+) -> Callable[..., list[Array | None]] | None:
     """Runs `rule(glue, call, *arguments)` on symbols, and returns a function that does the same to
     tensors like `arguments`, outside autograd and tracing. Returns None if the rule does more than
     pass whole tensors from call to call."""
     recorder = _Recorder(glue)
     symbols = [recorder.argument(x) for x in arguments]
     try:
-        pick = itemgetter(*map(_index, rule(recorder, recorder.call, *symbols)))
+        results = [_index(result) for result in rule(recorder, recorder.call, *symbols)]
     except _Unrecordable:
         return None
     steps = recorder.steps
 
-    def replay(*tensors: Array | None) -> tuple[Array | None, ...]:
+    def replay(*tensors: Array | None) -> list[Array | None]:
         values = [None, *tensors]
         for step in steps:
             values += step(values)
-        return pick(values)  # type: ignore[no-any-return]
+        return [values[index] for index in results]
 
     return replay

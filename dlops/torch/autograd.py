@@ -11,6 +11,7 @@ from dlops.frameworks.torch import is_forward_ad_enabled
 from dlops.gradients.glue import Saved
 from dlops.ops.table import Op, Settings
 from dlops.torch.glue import GLUE
+from dlops.torch.order import GradientOrder
 
 Forward = Callable[[Op, Settings, tuple[Any, ...]], Any]
 
@@ -42,7 +43,9 @@ class DispatchedDlops(torch.autograd.Function):
         _, op, settings, *tensors = inputs
         results = output if isinstance(output, tuple) else (output,)
         saved = gradients.saved_for_backward(op, settings, tensors, results)
-        ctx.call = op, settings, tuple(saved)
+        second_shape = tensors[1].shape if "weight_layout" in settings else None
+        order = GradientOrder(op, settings, tensors[0].shape, tensors[0].stride(), second_shape)
+        ctx.call = op, settings, tuple(saved), order
         ctx.save_for_backward(*saved.values())
         ctx.set_materialize_grads(False)
         if op.kind == "batch_norm_training":
@@ -50,12 +53,13 @@ class DispatchedDlops(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Any, *others: Any) -> tuple[Any, ...]:
-        op, settings, names = ctx.call
+        op, settings, names, order = ctx.call
         if dy is None and all(other is None for other in others):
             return (None,) * len(ctx.needs_input_grad)
         saved = dict(zip(names, ctx.saved_tensors, strict=True))
         wanted = wanted_inputs(op, ctx.needs_input_grad)
-        return None, None, None, *run_rule(op, settings, saved, dy, wanted)
+        first, *rest = run_rule(op, settings, saved, order.of_result(dy), wanted)
+        return None, None, None, order.of_input(first), *rest
 
 
 def is_needed(op: Op, inputs: Sequence[Any]) -> bool:

@@ -15,6 +15,7 @@ from dlops.ops.table import Op, Options
 from dlops.torch import autocast, autograd
 from dlops.torch.autocast import CONVS, WEIGHT
 from dlops.torch.glue import GLUE
+from dlops.torch.order import GradientOrder
 
 _is_grad_enabled, _is_compiling = torch.is_grad_enabled, torch.compiler.is_dynamo_compiling
 
@@ -29,34 +30,36 @@ class _Backward:
         needs_input_grad: tuple[bool, ...],
         types: tuple[type, ...],
         first_shape: Sequence[int],
+        first_strides: Sequence[int],
         second_shape: Sequence[int] | None,
         leaf_dtype: torch.dtype | None,
     ) -> None:
         ndims = len(first_shape), None if second_shape is None else len(second_shape)
         self.op, self.settings = op, op.settle(options, ndims)
+        self.order = GradientOrder(op, self.settings, first_shape, first_strides, second_shape)
         self.wanted = autograd.wanted_inputs(op, needs_input_grad)
         slots = gradients.saved_slots(op, self.settings.get("activation"))
         kept = {name: s for name, s in slots if s >= len(types) or types[s] is not type(None)}
         self.names, self.slots = tuple(kept), tuple(kept.values())
-        self.replay: Callable[..., tuple[Any, ...]] = self._record
+        self.replay: Callable[..., Sequence[Any]] = self._record
 
-    def _record(self, *arguments: Any) -> tuple[Any, ...]:
+    def _record(self, *arguments: Any) -> Sequence[Any]:
         recorded = tape.record(self._rule, arguments, GLUE)
         self.replay = recorded or functools.partial(self._rule, GLUE, dispatch.call)
         return self.replay(*arguments)
 
-    def _rule(self, glue: Any, call: Any, dy: Any, weight_out: Any, *saved: Any) -> tuple[Any, ...]:
+    def _rule(self, glue: Any, call: Any, dy: Any, weight_out: Any, *saved: Any) -> Sequence[Any]:
         named = dict(zip(self.names, saved, strict=True))
         step = gradients.Step(self.settings, named, dy, self.wanted, glue, weight_out, call)
-        return None, *gradients.backward(self.op, step)
+        return gradients.backward(self.op, step)
 
-    def run_rule(self, dy: Any, saved: Sequence[Any], leaf: Any) -> tuple[Any, ...]:
+    def run_rule(self, dy: Any, saved: Sequence[Any], leaf: Any) -> Sequence[Any]:
         """Through calls that autograd and tracers see."""
         named = dict(zip(self.names, saved, strict=True))
         if leaf is not None and leaf.dtype != named["weight"].dtype and _is_grad_enabled():
             # Autograd did not see the cast. Adding zero connects its result to the leaf.
             named["weight"] = named["weight"] + (leaf - leaf.detach()).to(named["weight"].dtype)
-        return None, *autograd.run_rule(self.op, self.settings, named, dy, self.wanted)
+        return autograd.run_rule(self.op, self.settings, named, dy, self.wanted)
 
 
 _cached_backward = functools.lru_cache(maxsize=4096)(_Backward)
@@ -79,6 +82,7 @@ class Dlops(torch.autograd.Function):
             needs,
             tuple(map(type, inputs)),
             inputs[0].shape,
+            inputs[0].stride(),
             inputs[1].shape if "weight_layout" in op.options else None,
             None if leaf is None else leaf.dtype,
         )
@@ -100,11 +104,14 @@ class Dlops(torch.autograd.Function):
         backward, leaf = ctx.call
         if dy is None and all(other is None for other in others):
             return (None,) * len(ctx.needs_input_grad)
+        dy = backward.order.of_result(dy)
         if _is_compiling() or _is_grad_enabled() or intercepts() or type(dy) is not torch.Tensor:
-            return backward.run_rule(dy, ctx.saved_tensors, leaf)  # type: ignore[no-any-return]
-        # With the leaf's own type and strides, autograd keeps the gradient without a copy.
-        weight_out = None if leaf is None else torch.empty_like(leaf)
-        return backward.replay(dy, weight_out, *ctx.saved_tensors)  # type: ignore[no-any-return]
+            first, *rest = backward.run_rule(dy, ctx.saved_tensors, leaf)
+        else:
+            # With the leaf's own type and strides, autograd keeps the gradient without a copy.
+            weight_out = None if leaf is None else torch.empty_like(leaf)
+            first, *rest = backward.replay(dy, weight_out, *ctx.saved_tensors)
+        return None, backward.order.of_input(first), *rest
 
 
 # Function.apply only adds what `torch.func` needs.
