@@ -223,8 +223,14 @@ struct Forward {
  private:
   void spread_filters(const int64_t (&factors)[3]) {
     depth_to_space = read_per_axis("depth_to_space", factors, shapes.layout, 1);
+    constexpr i64 kMostCells = 1024;  // each may be planned as a convolution of its own
+    i64 cells = 1;
     for (int spatial = 0; spatial < 3; ++spatial) {
       const i64 factor = depth_to_space[spatial];
+      if ((cells *= factor) > kMostCells) {
+        fail(DLOPS_ERROR_VALUE, "depth_to_space is ", factor, " on the ", "DHW"[spatial],
+             " axis; use factors that multiply to at most ", kMostCells);
+      }
       if (result[kC] % factor != 0) {
         fail(DLOPS_ERROR_VALUE, "weight has ", convolved[kC],
              " filters a group and depth_to_space is ", factor, " on the ", "DHW"[spatial],
