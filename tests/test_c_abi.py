@@ -1,5 +1,10 @@
-"""C99 programs against libdlops: the ABI's contract, and the example."""
+"""C99 programs against libdlops: the ABI's contract, a fuzzer, threads, and the example.
 
+`make test-asan` and `make test-tsan` name a sanitized library's prefix in DLOPS_TEST_PREFIX, and
+its sanitizers in DLOPS_TEST_SANITIZE.
+"""
+
+import functools
 import json
 import os
 import re
@@ -13,48 +18,97 @@ from support import unavailable
 import dlops
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGE = Path(dlops.__file__).resolve().parent
+PREFIX = Path(os.environ.get("DLOPS_TEST_PREFIX") or Path(dlops.__file__).parent).resolve()
+SANITIZERS = re.findall(r"\w+", os.environ.get("DLOPS_TEST_SANITIZE", ""))
+FUZZED_CALLS = int(os.environ.get("DLOPS_TEST_FUZZED_CALLS", "2400" if SANITIZERS else "8000"))
 CONTRACT = ROOT / "tests/c_abi/contract.c"
-SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 
-def compiled(source, folder):
-    program = folder / source.stem
-    flags = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{PACKAGE}/include/dlops"]
-    libraries = [f"-L{PACKAGE}/lib", f"-Wl,-rpath,{PACKAGE}/lib", "-ldlops"]
-    counting = f"-DCOUNT_ALLOCATIONS={int(not SANITIZED)}"
-    subprocess.run(["cc", *flags, counting, source, *libraries, "-o", program], check=True)
-    return program
+def finished(*command, leaks=False):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    environment["ASAN_OPTIONS"] = f"detect_leaks={int(leaks)}:max_allocation_size_mb=256"
+    return subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=environment,
+        timeout=300 + FUZZED_CALLS / 100,
+    )
 
 
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
-    assert done.returncode == 0, done.stdout + done.stderr
+def run(*command, **options):
+    done = finished(*command, **options)
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr
     return done
 
 
 @pytest.fixture(scope="module")
-def contract(tmp_path_factory):
-    return compiled(CONTRACT, tmp_path_factory.mktemp("c"))
+def compiled(tmp_path_factory):
+    flags = "-std=c99 -pedantic -Wall -Wextra -Werror -g1 -pthread".split()
+    flags += [f"-I{PREFIX}/include/dlops", f"-DCOUNT_ALLOCATIONS={int(not SANITIZERS)}"]
+    flags += [f"-fsanitize={name}" for name in SANITIZERS] + ["-fno-sanitize-recover=all"]
+    libraries = [f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-ldlops"]
+
+    @functools.cache
+    def compile_once(source):
+        program = tmp_path_factory.mktemp("c") / Path(source).stem
+        run("cc", *flags, ROOT / source, *libraries, "-o", program)
+        return program
+
+    return compile_once
 
 
-@pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    return compiled(ROOT / "examples/vae_block.c", tmp_path_factory.mktemp("c"))
+@pytest.fixture
+def example(compiled):
+    return compiled("examples/vae_block.c")
 
 
 @pytest.mark.parametrize("scenario", re.findall(r"SCENARIO\((\w+)\);", CONTRACT.read_text()))
-def test_contract(contract, scenario):
-    if SANITIZED and "allocates" in scenario:
-        pytest.skip("AddressSanitizer owns malloc")
-    run(contract, scenario)
+def test_contract(compiled, scenario):
+    if SANITIZERS and "allocates" in scenario:
+        pytest.skip("the sanitizer owns malloc")
+    run(compiled(CONTRACT), scenario)
 
 
-@pytest.mark.parametrize("arch", ["cpu", "gfx942", "sm_80", "sm_90a"])
-def test_planning_survives_extreme_numbers(contract, arch):
+@pytest.mark.parametrize("arch", ["cpu", "gfx1030", "gfx1201", "gfx942", "sm_80", "sm_90a"])
+def test_every_op_survives_random_descriptors(compiled, arch):
     if arch not in ["cpu", *dlops.info()["targets"]]:
         unavailable(f"DLOPS_TARGETS of this build lacks {arch}")
-    run(contract, "fuzz", arch)
+    kernels = [kernel.name for kernel in dlops.kernels("conv", "cpu")] if arch == "cpu" else []
+    # A sanitizer reserves terabytes of addresses, and has a limit of its own.
+    limited = [] if SANITIZERS else ["prlimit", f"--as={1 << 30}"]
+    command = ["env", "DLOPS_NUM_THREADS=2", *limited, compiled("tests/c_abi/fuzz.c")]
+    printed = run(*command, arch, 0, FUZZED_CALLS, *kernels, leaks=True).stdout
+    counts = np.array(re.findall(r"(\d+) planned, (\d+) refused, (\d+) ran", printed), int)
+    planned, refused, ran = counts.min(axis=0) / (FUZZED_CALLS / len(counts))
+    assert min(planned, refused) > 0.1
+    assert ran > 0.05 or arch != "cpu"
+
+
+def test_eight_threads_share_the_plan_cache_and_the_pool(compiled):
+    run(compiled("tests/c_abi/threads.c"), leaks=True)
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "report"),
+    [
+        ("address", r"heap-buffer-overflow.*src_cpu/"),
+        ("undefined", r"bindings/\S+ runtime error: .*misaligned address"),
+        ("thread", r"data race.*src_cpu/"),
+    ],
+)
+def test_the_sanitizer_sees_inside_the_library(compiled, sanitizer, report):
+    if sanitizer not in SANITIZERS:
+        pytest.skip("it belongs to make test-asan or make test-tsan")
+    program = compiled("tests/c_abi/faults.c")
+    run(program, "none")
+    done = finished(program, sanitizer)
+    assert done.returncode != 0
+    assert re.search(report, done.stderr, re.DOTALL), done.stderr
+    if sanitizer == "address":
+        loaded = re.findall(r"/.*/libdlops\.so", Path("/proc/self/maps").read_text())
+        assert set(loaded) == {f"{PREFIX}/lib/libdlops.so"}, "Python has another library"
 
 
 def test_the_example(example, device):

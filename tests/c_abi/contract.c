@@ -1,16 +1,6 @@
 /* What only a C caller can get wrong or rely on. Each scenario is run by name from test_c_abi.py.
  */
-#include <dlops.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#define EXPECT(condition)                                                   \
-  if (!(condition)) {                                                       \
-    printf("line %d: %s (%s)\n", __LINE__, #condition, dlops_last_error()); \
-    exit(1);                                                                \
-  }
-#define REFUSED(call, words) EXPECT((call) != DLOPS_OK && strstr(dlops_last_error(), words))
+#include "expect.h"
 
 enum { SLOTS = DLOPS_CONV_SLOTS, X = DLOPS_CONV_X, OUT = DLOPS_CONV_OUT };
 
@@ -178,68 +168,6 @@ static void a_repeated_call_allocates_nothing(void) {
   }
 }
 
-static int64_t pick(const int64_t* usual, int count) {
-  static const int64_t extremes[] = {INT64_MIN, -1,        0,         65536,
-                                     INT32_MAX, 1LL << 31, 1LL << 40, INT64_MAX};
-  return rand() % 40 ? usual[rand() % count] : extremes[rand() % 8];
-}
-#define PICK(...) pick((int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
-
-/* Nearly valid calls with a few extreme numbers must plan, or be refused as the caller's fault. */
-static void fuzz(const char* arch) {
-  static const dlops_op ops[] = {DLOPS_OP_CONV, DLOPS_OP_CONV_TRANSPOSE, DLOPS_OP_GROUP_NORM};
-  int planned = 0;
-  for (int round = 0; round < 9000; ++round) {
-    const int ndim = 3 + rand() % 3;
-    int64_t shapes[2][5], strides[5];
-    char layout[8] = {0};
-    reset();
-    dlops_conv_transpose_params transposed;
-    dlops_group_norm_params norm;
-    dlops_params_init(DLOPS_OP_CONV_TRANSPOSE, &transposed, sizeof transposed);
-    dlops_params_init(DLOPS_OP_GROUP_NORM, &norm, sizeof norm);
-    norm.num_groups = params.geometry.groups = PICK(1, 1, 1, 2);
-    for (int axis = 0; axis < ndim; ++axis) {
-      shapes[0][axis] = axis == 1 ? PICK(2) : PICK(3, 5, 8);
-      shapes[1][axis] = axis < 2 ? PICK(2) : PICK(1, 2, 3);
-      strides[axis] = PICK(-3, 0, 1, 64);
-      layout[axis] = "NGCDHWx\xff"[rand() % 8];
-      params.geometry.stride[axis % 3] = PICK(1, 2);
-      params.geometry.dilation[axis % 3] = PICK(1, 1, 2);
-      params.upsample[axis % 3] = PICK(1, 1, 2);
-      params.geometry.padding.before[axis % 3] = PICK(0, 1, 2);
-      params.geometry.padding.mode[axis % 3] = round % 3 == 1 ? 0 : (int32_t)PICK(0, 1, 2);
-    }
-    params.geometry.padding.same = rand() % 8 == 0;
-    transposed.geometry = params.geometry;
-    norm.padding = params.geometry.padding;
-    x.dl =
-        (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, shapes[0], rand() % 2 ? strides : NULL, 0};
-    weight.dl = (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, shapes[1], NULL, 0};
-
-    const dlops_op op = ops[round % 3];
-    dlops_params* const given =
-        (dlops_params*[]){&params.base, &transposed.base, &norm.base}[round % 3];
-    given->layout = rand() % 8 ? NULL : layout;
-    given->arch = arch;
-    /* Each op has x first, a convolution's weight second, and its result last. */
-    const int count = op == DLOPS_OP_CONV_TRANSPOSE ? DLOPS_CONV_TRANSPOSE_SLOTS : SLOTS;
-    const dlops_tensor* operands[SLOTS] = {&x, op == DLOPS_OP_GROUP_NORM ? NULL : &weight};
-    operands[count - 1] = &out;
-    dlops_result described;
-    dlops_status status = dlops_infer(op, given, operands, count, count - 1, &described);
-    if (status == DLOPS_OK) {
-      out.dl =
-          (DLTensor){NULL, {kDLCPU, 0}, ndim, x.dl.dtype, described.shape, described.strides, 0};
-      status = dlops_plan_create(op, given, operands, count, &plan);
-      planned += status == DLOPS_OK;
-      dlops_plan_release(plan);
-    }
-    EXPECT(status != DLOPS_ERROR_INTERNAL && !strstr(dlops_last_error(), "out of host memory"));
-  }
-  EXPECT(planned > 1500);
-}
-
 int main(int argc, char** argv) {
   reset();
 #define SCENARIO(name) \
@@ -251,6 +179,5 @@ int main(int argc, char** argv) {
   SCENARIO(checks_at_run_time);
   SCENARIO(plans_outlive_the_cache);
   SCENARIO(a_repeated_call_allocates_nothing);
-  if (argc == 3 && strcmp(argv[1], "fuzz") == 0) return fuzz(argv[2]), 0;
   return 2;
 }
