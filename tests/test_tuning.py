@@ -87,6 +87,39 @@ def test_a_problem_has_one_key_however_it_is_spelled(path, text):
     assert dlops.explain("conv", X, WEIGHT, dilation=2).tuned_seconds is None
 
 
+STATS = np.ones((1, 4, 2), np.float32)
+CONV_KEY = "x=float32[c16,h12,w12]chw weight=float32[n16,c16,h3,w3]nchw"
+
+
+@pytest.mark.parametrize(
+    ("entry", "call", "others"),
+    [
+        (
+            f"fused_conv {CONV_KEY} out=float32[c16,h10,w10]chw | composed",
+            {"op": "fused_conv", "x": X, "weight": WEIGHT},
+            [
+                {"x": X[..., :9]},
+                {"activation": "relu"},
+                {"norm_stats": STATS},
+                {"stats_groups": 4},
+                {"depth_to_space": 2},
+            ],
+        ),
+        (
+            "merge_stats parts=2 stats=float32[g4,c2]gc | cpu_portable",
+            {"op": "merge_stats", "parts": [STATS] * 2, "counts": [1, 2]},
+            [{"parts": [STATS] * 3, "counts": [1, 2, 3]}, {"parts": [STATS[:, :2]] * 2}],
+        ),
+    ],
+)
+def test_an_entry_serves_only_its_own_problem(path, entry, call, others):
+    path.write_text(f"dlops tuning 1 for version {dlops.__version__}\ncpu | {entry} | 5.00 us\n")
+    dlops.load_tuning(path)
+    assert dlops.explain(**call).tuned_seconds == pytest.approx(5e-6)
+    for change in others:
+        assert dlops.explain(**call | change).tuned_seconds is None
+
+
 @pytest.mark.parametrize(
     "resave",
     [

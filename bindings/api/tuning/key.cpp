@@ -62,8 +62,26 @@ struct ProblemText {
     add("per_frame", grouping.per_frame);
   }
 
+  void operator()(const FusedConv& op) {
+    (*this)(op.conv);
+    add("norm_stats", op.input_norm.stats);
+    add("norm_weight", op.input_norm.weight);
+    add("norm_bias", op.input_norm.bias);
+    add("norm_activation", op.input_norm.activation);
+    add("depth_to_space", op.depth_to_space);
+    add("stats", op.output_stats.stats);
+  }
+
+  void operator()(const MergeStats& op) {
+    add("parts", std::ssize(op.parts));
+    add("stats", op.stats);
+  }
+
   template <class Op>
   void operator()(const Op& op) {
+    static_assert(
+        requires { op.x; } || requires { op.dy; } || requires { op.from; },
+        "all of this op's problems would share one key");
 #define DLOPS_ADD(member) \
   if constexpr (requires { op.member; }) add(#member, op.member)
     DLOPS_ADD(x);
