@@ -146,7 +146,9 @@ def _build(declared: Sequence[Declared], compiler: str | None, level: int, notic
         ]
     targets = {target.name: target for _, target in work}
     names = dict.fromkeys(instance.name for unit, _ in work for instance in unit.instances())
-    return Compiled(list(names), list(targets), *pack(units, targets))
+    manifest, packed = pack(units, targets)
+    header = f"dlops kernels for version {_core.version()}\n"
+    return Compiled(list(names), list(targets), header + manifest, packed)
 
 
 def _bare(architecture: str) -> str:

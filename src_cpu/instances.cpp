@@ -52,7 +52,7 @@ std::vector<Instance> cpu_instances() {
   }
   // It keeps the portable instance's lanes, which size its tasks for the thread pool.
   Instance& reference = instances.emplace_back(instances.back());
-  reference.name = reference.algorithm = "reference";
+  reference.name = reference.algorithm = kReference;
   for (Instance& instance : instances) {
     if (!instance.is_reference()) std::erase(instance.ops, op_name(FusedConv{}));
   }

@@ -174,6 +174,12 @@ def test_the_compile_command(tmp_path, capsys):
     assert all(name in (tmp_path / "manifest.txt").read_text() for name in report["kernels"])
 
 
+@pytest.mark.parametrize("manifest", ["", "unit copy\n", "dlops kernels for version 0.0.1\n"])
+def test_kernels_of_another_version_are_refused(manifest):
+    with pytest.raises(dlops.InvalidValueError, match="compile the kernels again"):
+        jit.Compiled([], [], manifest, b"").register()
+
+
 # Only the copy is compiled, which keeps the test short.
 UNLISTED = """
 import logging

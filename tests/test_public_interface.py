@@ -1,5 +1,7 @@
 """Python signatures, command flags and the C ABI may grow, and may not break."""
 
+import subprocess
+
 import public_interface
 import pytest
 from public_interface import breaks, signature_facts
@@ -12,6 +14,13 @@ def test_nothing_recorded_is_broken():
     recorded = public_interface.recorded()
     assert {"dlops.conv", "$ dlops info", "dlops_run", "dlops_tensor"} <= recorded.keys()
     assert breaks(recorded, public_interface.current()) == []
+
+
+def test_no_struct_has_padding():
+    """A field that is added where padding was would leave the struct's size as it is."""
+    include = public_interface.INCLUDE
+    command = ["cc", "-fsyntax-only", "-Wpadded", "-Werror", "-isystem", include, "-xc", "-"]
+    subprocess.run(command, input=(include / "dlops.h").read_text(), text=True, check=True)
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,11 @@ std::string list_candidates(const Call& call) {
   if (!checked.work.problem) return "[]";
   std::vector<Json> listed;
   for (const Candidate& candidate : candidates(*checked.work.problem, device_of(call, checked))) {
-    Json::Fields fields{{"kernel", candidate.instance->name}};
+    Json::Fields fields{{"kernel", candidate.kernel()}};
     if (candidate.declined) {
       fields.emplace_back("declined", *candidate.declined);
     } else {
-      fields.emplace_back("estimated_seconds", candidate.estimated_seconds);
+      fields.emplace_back("estimated_seconds", candidate.schedule.estimated_seconds);
     }
     listed.push_back(Json::object(fields));
   }

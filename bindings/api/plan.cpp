@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "gpu/runtime.h"
-#include "planning/select.h"
 
 namespace dlops {
 namespace {
@@ -60,12 +59,14 @@ const Device& device_of(const Call& call, const CheckedCall& checked) {
 }
 
 Schedule schedule_work(const Work& work, const Device& device, std::string_view kernel) {
-  Builder builder(device, work.problem ? &select(*work.problem, device, kernel) : nullptr);
-  builder.scratch(work.scratch_bytes);
-  for (const Copy& copy : work.before) builder.delegate(copy);
-  if (work.problem) plan_with(*work.problem, builder);
-  for (const Copy& copy : work.after) builder.delegate(copy);
+  const std::string_view copy_kernel = work.problem && kernel == kReference ? kernel : "";
+  Builder builder(device, nullptr, work.scratch_bytes);
+  for (const Copy& copy : work.before) builder.delegate(copy, copy_kernel);
+  const Instance* const instance =
+      work.problem ? &builder.delegate(*work.problem, kernel) : nullptr;
+  for (const Copy& copy : work.after) builder.delegate(copy, copy_kernel);
   Schedule schedule = std::move(builder).finish();
+  schedule.instance = instance;
   schedule.copies.insert(schedule.copies.begin(), work.copies.begin(), work.copies.end());
   return schedule;
 }

@@ -89,7 +89,12 @@ struct View {
     return part;
   }
 
-  // The image with G = 1 and all its channels along C. Its groups must continue one another.
+  // Whether G and C form one axis in memory.
+  bool groups_adjoin() const {
+    return shape[kG] == 1 || shape[kC] == 1 || stride[kG] == shape[kC] * stride[kC];
+  }
+
+  // The image with G = 1 and all its channels along C. Its groups must adjoin.
   View ungrouped() const {
     if (shape[kC] == 1) return swapped(kG, kC);
     View merged = slice(kG, 0, 1);

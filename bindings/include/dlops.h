@@ -64,7 +64,9 @@ typedef struct {
 
 /* ---- Parameters ----
  * Fill a struct with dlops_params_init, then set what differs. Per-axis arrays hold one entry for
- * each spatial axis of the tensor, in the order D, H, W; later entries are ignored. */
+ * each spatial axis of the tensor, in the order D, H, W; later entries are ignored.
+ * `reserved` stays 0. It fills what would be padding, so that a new field always changes the size.
+ */
 
 typedef enum {
   DLOPS_OP_CONV = 0,
@@ -129,6 +131,7 @@ typedef struct {
   dlops_conv_geometry geometry;
   int64_t upsample[3];
   int32_t activation; /* dlops_activation */
+  int32_t reserved;
 } dlops_conv_params;
 enum {
   DLOPS_CONV_X,
@@ -155,6 +158,7 @@ typedef struct {
   int32_t activation;
   int32_t norm_activation;
   int32_t per_frame; /* for both sets of statistics */
+  int32_t reserved;
 } dlops_fused_conv_params;
 enum {
   DLOPS_FUSED_CONV_X,
@@ -225,6 +229,7 @@ typedef struct {
   int32_t activation;
   int32_t per_frame;
   int32_t skip_norm; /* only activate and pad; takes no weight, bias or stats */
+  int32_t reserved;
 } dlops_group_norm_params;
 enum {
   DLOPS_GROUP_NORM_X,
@@ -242,6 +247,7 @@ typedef struct {
   int64_t num_groups;
   double eps;
   int32_t per_frame;
+  int32_t reserved;
 } dlops_group_norm_stats_params;
 enum { DLOPS_GROUP_NORM_STATS_X, DLOPS_GROUP_NORM_STATS_OUT, DLOPS_GROUP_NORM_STATS_SLOTS };
 
@@ -260,6 +266,7 @@ typedef struct {
   int32_t activation;
   int32_t per_frame;
   int32_t frozen_stats; /* the given statistics are constants, not functions of x */
+  int32_t reserved;
 } dlops_group_norm_backward_params;
 enum {
   DLOPS_GROUP_NORM_BACKWARD_DY,
@@ -280,6 +287,7 @@ typedef struct {
   double eps;
   dlops_padding padding;
   int32_t activation;
+  int32_t reserved;
 } dlops_rms_norm_params;
 enum {
   DLOPS_RMS_NORM_X,
@@ -295,6 +303,7 @@ typedef struct {
   dlops_params base;
   double eps;
   int32_t activation;
+  int32_t reserved;
 } dlops_rms_norm_backward_params;
 enum {
   DLOPS_RMS_NORM_BACKWARD_DY,
@@ -320,6 +329,7 @@ typedef struct {
   dlops_params base;
   double eps;
   int32_t activation;
+  int32_t reserved;
 } dlops_batch_norm_params;
 enum {
   DLOPS_BATCH_NORM_X,
@@ -339,6 +349,7 @@ typedef struct {
   double eps;
   double momentum;
   int32_t activation;
+  int32_t reserved;
 } dlops_batch_norm_training_params;
 enum {
   DLOPS_BATCH_NORM_TRAINING_X,
@@ -353,8 +364,8 @@ enum {
   DLOPS_BATCH_NORM_TRAINING_SLOTS
 };
 
-/* Optional: weight, bias; mean with rstd; residual with dresidual. dweight and dbias are float32.
- */
+/* Optional: weight, bias, mean with rstd, residual with dresidual.
+ * dweight and dbias are float32 [C]. */
 typedef struct {
   dlops_params base;
   double eps;
@@ -431,7 +442,8 @@ DLOPS_API dlops_status dlops_candidates(dlops_op op, const void* params,
                                         const dlops_tensor* const* tensors, int32_t count,
                                         const char** json);
 
-/* Adds compiled kernel sets, in the form that dlops.codegen writes. Both buffers are copied. */
+/* Adds the kernel sets that `dlops compile --output` of this same version wrote. Both buffers are
+ * copied. */
 DLOPS_API dlops_status dlops_register_kernels(const char* manifest, const void* images,
                                               size_t images_bytes);
 

@@ -75,7 +75,7 @@ class Norm {
  private:
   View folded(View view, bool is_result) {
     if (view.shape[kG] == 1 || empty()) return view;
-    if (view.shape[kC] > 1 && view.stride[kG] != view.shape[kC] * view.stride[kC]) {
+    if (!view.groups_adjoin()) {
       const View dense = call_.temporary(view.name, view.dtype, view.shape);
       Work& work = call_.work();
       work.copies.push_back(concat(view.name, ": its G and C axes do not form one axis in memory"));

@@ -158,32 +158,33 @@ Declined plan_upsampled(const ConvForward& conv, Builder& builder) {
   return kAccepted;
 }
 
-FusedConv with_stats(const ConvForward& conv, const GroupNormStats& wanted) {
-  return {.conv = conv, .output_stats = {conv.out.ungrouped(), wanted.stats, wanted.grouping}};
-}
-
-// If the phases' kernels emit statistics those are merged; otherwise one pass reads the result.
-void run_phases(const std::vector<ConvForward>& phases, const GroupNormStats& wanted,
-                Builder& builder) {
-  const bool emitted =
-      wanted.stats && phases.size() > 1 && !wanted.grouping.per_frame &&
-      !builder.instance().is_reference() &&
-      select(with_stats(phases.front(), wanted), builder.device(), "").algorithm != kAlgorithm;
-  if (!emitted) {
-    for (const ConvForward& phase : phases) builder.delegate(phase);
-    if (wanted.stats) builder.delegate(wanted);
-    return;
+// Merges the statistics that the phases' kernels emit. False, with nothing added, if they emit
+// none.
+bool run_emitting_phases(const std::vector<ConvForward>& phases, const GroupNormStats& wanted,
+                         Builder& builder) {
+  if (phases.size() == 1 || wanted.grouping.per_frame || builder.instance().is_reference()) {
+    return false;
   }
+  Builder trial = builder;
   MergeStats merge{.stats = wanted.stats};
   for (const ConvForward& phase : phases) {
-    FusedConv part = with_stats(phase, wanted);
-    part.output_stats.stats =
-        builder.temporary("stats", DType::f32, wanted.stats.shape, kChannelsFirst);
-    builder.delegate(part);
-    merge.parts.push_back(part.output_stats.stats);
+    const View stats = trial.temporary("stats", DType::f32, wanted.stats.shape, kChannelsFirst);
+    const Instance& chosen = trial.delegate(
+        FusedConv{.conv = phase, .output_stats = {phase.out.ungrouped(), stats, wanted.grouping}});
+    if (merge.parts.empty() && chosen.algorithm == kAlgorithm) return false;
+    merge.parts.push_back(stats);
     merge.shares.push_back(1.0 * phase.out.pixels() / wanted.x.pixels());
   }
-  builder.delegate(merge);
+  trial.delegate(merge);
+  builder = std::move(trial);
+  return true;
+}
+
+void run_phases(const std::vector<ConvForward>& phases, const GroupNormStats& wanted,
+                Builder& builder) {
+  if (wanted.stats && run_emitting_phases(phases, wanted, builder)) return;
+  for (const ConvForward& phase : phases) builder.delegate(phase);
+  if (wanted.stats) builder.delegate(wanted);
 }
 
 Declined plan_fused(const FusedConv& fused, Builder& builder) {
@@ -199,18 +200,17 @@ Declined plan_fused(const FusedConv& fused, Builder& builder) {
     builder.delegate(rest);
   } else if (fused.depth_to_space != kOnes) {
     run_phases(depth_to_space_phases(conv, fused.depth_to_space), fused.output_stats, builder);
-  } else if (!builder.instance().is_reference() &&
-             select(conv, builder.device(), "").algorithm == kAlgorithm) {
+  } else if (Builder trial = builder; trial.delegate(conv).algorithm == kAlgorithm) {
     run_phases(upsample_phases(conv, builder), fused.output_stats, builder);
   } else {
-    run_phases({conv}, fused.output_stats, builder);
+    builder = std::move(trial);
+    if (fused.output_stats.stats) builder.delegate(fused.output_stats);
   }
   return kAccepted;
 }
 
-// A reference instance delegates to reference instances.
 const Planner kPlanners[] = {
-    {kAlgorithm, plan_upsampled}, {kAlgorithm, plan_fused}, {"reference", plan_fused}};
+    {kAlgorithm, plan_upsampled}, {kAlgorithm, plan_fused}, {kReference, plan_fused}};
 
 }  // namespace
 }  // namespace dlops

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/error.h"
+#include "planning/schedule.h"
 
 namespace dlops {
 namespace {
@@ -48,7 +48,7 @@ std::vector<ConvForward> backward_data_phases(const ConvBackwardData& problem) {
   for (int spatial = 0; spatial < 3; ++spatial) {
     const i64 residues = std::min(problem.geometry.stride[spatial], problem.dx.shape[kD + spatial]);
     if (residues * std::ssize(phases) > kMostPhases) {
-      fail(DLOPS_ERROR_UNSUPPORTED, "its strides multiply to over ", kMostPhases);
+      decline("its strides multiply to over ", kMostPhases);
     }
     std::vector<ConvForward> finer;
     for (const ConvForward& phase : phases) {

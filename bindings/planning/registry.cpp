@@ -276,8 +276,14 @@ std::vector<const Instance*> instances_for(std::string_view target) {
   return Registry::get().instances_for(target);
 }
 
-void register_kernels(std::string manifest, std::string images) {
-  Registry::get().add(std::move(manifest), std::move(images));
+// A kernel of another version may read its arguments from other offsets than this planner writes.
+void register_kernels(std::string_view manifest, std::string images) {
+  constexpr std::string_view kHeader = "dlops kernels for version " DLOPS_VERSION;
+  if (const std::string_view header = take_until(manifest, '\n'); header != kHeader) {
+    fail(DLOPS_ERROR_VALUE, "manifest starts with '", header.substr(0, 200), "', not '", kHeader,
+         "'; compile the kernels again with this version of dlops");
+  }
+  Registry::get().add(std::string(manifest), std::move(images));
 }
 
 }  // namespace dlops

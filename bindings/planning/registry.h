@@ -16,6 +16,9 @@ struct Entry {
   int threads = 0, lds_bytes = 0;
 };
 
+// The name, and the algorithm, of the instance that validates the others. It is never the default.
+inline constexpr const char* kReference = "reference";
+
 // Instances are never removed, so pointers to them stay valid.
 struct Instance {
   std::string name;
@@ -29,8 +32,7 @@ struct Instance {
   int knob(std::string_view key) const;
   const Entry& entry(std::string_view role) const;
   bool serves(std::string_view op, DType dtype) const;
-  // Validates the others, and is chosen only by `kernel="reference"` or by name.
-  bool is_reference() const { return algorithm.starts_with("reference"); }
+  bool is_reference() const { return algorithm == kReference; }
 };
 
 // For a name that some kernel set was compiled for, or "cpu"; null for any other.
@@ -38,7 +40,8 @@ const TargetFigures* find_target(std::string_view name);
 std::vector<std::string> target_names();
 std::vector<const Instance*> instances_for(std::string_view target);
 
-void register_kernels(std::string manifest, std::string images);
+// `manifest` starts with the version of dlops that compiled the images, which must be this one.
+void register_kernels(std::string_view manifest, std::string images);
 
 // Rises with every registration, so that caches of plans can tell that they are stale.
 u64 registry_generation();

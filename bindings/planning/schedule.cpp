@@ -1,6 +1,7 @@
 #include "planning/schedule.h"
 
-#include "core/error.h"
+#include <iterator>
+
 #include "gpu/runtime.h"
 #include "planning/select.h"
 
@@ -41,10 +42,8 @@ void Schedule::run(const RunContext& context) const {
   }
 }
 
-Builder::Builder(const Device& device, const Instance* instance) {
-  schedule_.device = &device;
-  schedule_.instance = instance;
-}
+Builder::Builder(const Device& device, const Instance* instance, i64 scratch_bytes)
+    : schedule_{.device = &device, .instance = instance, .scratch_bytes = scratch_bytes} {}
 
 Buffer Builder::scratch(i64 bytes) {
   const i64 offset = round_up(schedule_.scratch_bytes, kScratchGranule);
@@ -80,12 +79,17 @@ void Builder::write_back(const View& staged, const View& output) {
   delegate(Copy{staged.slice(kC, 0, output.shape[kC]), output});
 }
 
-void Builder::delegate(const Problem& part) {
-  const Instance* const outer = schedule_.instance;
-  const bool as_reference = outer != nullptr && outer->is_reference();
-  schedule_.instance = &select(part, device(), as_reference ? "reference" : "");
-  plan_with(part, *this);
-  schedule_.instance = outer;
+const Instance& Builder::delegate(const Problem& part) {
+  return delegate(part, instance().is_reference() ? kReference : "");
+}
+
+const Instance& Builder::delegate(const Problem& part, std::string_view kernel) {
+  Schedule best = select(part, device(), kernel, schedule_.scratch_bytes);
+  std::ranges::move(best.steps, std::back_inserter(schedule_.steps));
+  std::ranges::move(best.copies, std::back_inserter(schedule_.copies));
+  schedule_.scratch_bytes = best.scratch_bytes;
+  schedule_.estimated_seconds += best.estimated_seconds;
+  return *best.instance;
 }
 
 void Builder::compute(double seconds, std::function<void(const RunContext&)> work) {
@@ -101,8 +105,8 @@ void Builder::add_launch(std::string_view role, Grid grid, double seconds, int a
   const Entry& entry = instance().entry(role);
   // HIP counts a grid in threads, in 32 bits.
   if (grid.x > 0xffffffffL / entry.threads || grid.y > 65535 || grid.z > 65535) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "it needs a grid of ", grid.x, " x ", grid.y, " x ", grid.z,
-         " blocks, more than one launch holds");
+    decline("it needs a grid of ", grid.x, " x ", grid.y, " x ", grid.z,
+            " blocks, more than one launch holds");
   }
   schedule_.steps.push_back({std::move(body), &instance(), &entry, grid, argument_bytes, nullptr});
   schedule_.estimated_seconds += seconds + kLaunchSeconds;

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <functional>
-#include <initializer_list>
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/problem.h"
 #include "planning/registry.h"
 
@@ -61,10 +61,18 @@ struct Schedule {
   void run(const RunContext& context) const;
 };
 
-// Planning is pure: every candidate builds its schedule, and the lowest estimate is kept.
+// Rules out the instance being planned, from however deep inside its planner, and no other.
+template <class... Parts>
+[[noreturn]] void decline(const Parts&... reason) {
+  fail(DLOPS_ERROR_UNSUPPORTED, reason...);
+}
+
+// Planning is pure: every candidate builds its schedule, and the lowest estimate is kept. A planner
+// can try steps on a copy of its builder, and then keep the copy or drop it.
 class Builder {
  public:
-  Builder(const Device& device, const Instance* instance);
+  // The first `scratch_bytes` of the scratch belong to an enclosing schedule.
+  Builder(const Device& device, const Instance* instance, i64 scratch_bytes = 0);
 
   const Device& device() const { return *schedule_.device; }
   const Instance& instance() const { return *schedule_.instance; }
@@ -82,8 +90,10 @@ class Builder {
               int channel_multiple = 1);
   void write_back(const View& staged, const View& output);
 
-  // Appends the steps of the best instance for a part of the work, such as a Copy.
-  void delegate(const Problem& part);
+  // Appends the steps of the best instance for a part of the work, such as a Copy, and returns that
+  // instance. A reference instance delegates to reference instances.
+  const Instance& delegate(const Problem& part);
+  const Instance& delegate(const Problem& part, std::string_view kernel);  // as `select` takes it
 
   // Appends a launch of one of the instance's entries. `seconds` estimates it, launch cost aside.
   // At each run, `bind(Args&, const RunContext&)` puts the addresses into a copy of `args`.

@@ -1,7 +1,5 @@
 #include "planning/select.h"
 
-#include "core/error.h"
-
 namespace dlops {
 namespace {
 
@@ -13,18 +11,32 @@ std::map<PlannerKey, PlannerFunction>& planners() {
   return table;
 }
 
-std::vector<Candidate> ranked(const Problem& problem, const Device& device,
-                              const std::function<bool(const Instance&)>& wanted) {
+Declined run_planner(const Problem& problem, Builder& builder) {
+  const auto planner = planners().find({builder.instance().algorithm, op_name(problem)});
+  if (planner == planners().end()) {
+    return "this library has no planner for " + builder.instance().algorithm;
+  }
+  try {
+    return planner->second(problem, builder);
+  } catch (const Error& error) {
+    if (error.status() != DLOPS_ERROR_UNSUPPORTED) throw;
+    return error.what();  // from `decline`, or from a part that no instance serves
+  }
+}
+
+std::vector<Candidate> ranked(const Problem& problem, const Device& device, std::string_view kernel,
+                              i64 scratch_bytes) {
   std::vector<Candidate> found;
   for (const Instance* instance : instances_for(device.name)) {
-    if (!instance->serves(op_name(problem), dtype_of(problem)) || !wanted(*instance)) continue;
-    Builder builder(device, instance);
-    Declined declined = plan_with(problem, builder);
-    found.push_back({instance, declined, std::move(builder).finish().estimated_seconds});
+    const bool wanted = kernel.empty() ? !instance->is_reference() : instance->name == kernel;
+    if (!wanted || !instance->serves(op_name(problem), dtype_of(problem))) continue;
+    Builder builder(device, instance, scratch_bytes);
+    Declined declined = run_planner(problem, builder);
+    found.push_back({std::move(builder).finish(), std::move(declined)});
   }
-  std::stable_sort(found.begin(), found.end(), [](const Candidate& a, const Candidate& b) {
+  std::ranges::stable_sort(found, [](const Candidate& a, const Candidate& b) {
     if (a.declined || b.declined) return !a.declined && b.declined;
-    return a.estimated_seconds < b.estimated_seconds;
+    return a.schedule.estimated_seconds < b.schedule.estimated_seconds;
   });
   return found;
 }
@@ -46,45 +58,23 @@ void add_planner(const char* algorithm, const char* op, PlannerFunction planner)
   planners()[{algorithm, op}] = std::move(planner);
 }
 
-Declined plan_with(const Problem& problem, Builder& builder) {
-  const auto planner = planners().find({builder.instance().algorithm, op_name(problem)});
-  if (planner == planners().end()) {
-    return "this library has no planner for " + builder.instance().algorithm;
-  }
-  try {
-    return planner->second(problem, builder);
-  } catch (const Error& error) {
-    // A limit met deep inside a planner rules out this instance, not the others.
-    if (error.status() != DLOPS_ERROR_UNSUPPORTED) throw;
-    return error.what();
-  }
-}
-
 std::vector<Candidate> candidates(const Problem& problem, const Device& device) {
-  return ranked(problem, device, [](const Instance& instance) { return !instance.is_reference(); });
+  return ranked(problem, device, "", 0);
 }
 
-const Instance& select(const Problem& problem, const Device& device, std::string_view kernel) {
-  const std::vector<Candidate> found = ranked(problem, device, [kernel](const Instance& instance) {
-    if (kernel.empty()) return !instance.is_reference();
-    return kernel == "reference" ? instance.is_reference() : instance.name == kernel;
-  });
+Schedule select(const Problem& problem, const Device& device, std::string_view kernel,
+                i64 scratch_bytes) {
+  std::vector<Candidate> found = ranked(problem, device, kernel, scratch_bytes);
   if (found.empty()) fail_unmatched(problem, device, kernel);
-  const Candidate& best = found.front();
-  if (!best.declined) return *best.instance;
+  Candidate& best = found.front();
+  if (!best.declined) return std::move(best.schedule);
   if (!kernel.empty()) {
     fail(DLOPS_ERROR_VALUE, "kernel='", kernel, "' cannot serve this ", op_name(problem), ": ",
          *best.declined, "; leave kernel out to let dlops choose");
   }
   fail(DLOPS_ERROR_UNSUPPORTED, "no kernel of ", device.name, " serves this ", op_name(problem),
-       " (", found.back().instance->name, ": ", *found.back().declined,
+       " (", found.back().kernel(), ": ", *found.back().declined,
        "); split the call into smaller ones");
-}
-
-Schedule schedule(const Problem& problem, const Device& device, std::string_view kernel) {
-  Builder builder(device, &select(problem, device, kernel));
-  plan_with(problem, builder);
-  return std::move(builder).finish();
 }
 
 }  // namespace dlops

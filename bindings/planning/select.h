@@ -25,19 +25,18 @@ struct Planner {
 };
 
 struct Candidate {
-  const Instance* instance;
+  Schedule schedule;  // unfinished if the instance declined
   Declined declined;
-  double estimated_seconds;
+
+  const std::string& kernel() const { return schedule.instance->name; }
 };
 
-// Every instance of the problem's op and type but the reference ones, fastest first.
+// Every instance of the problem's op and type but the reference one, fastest first.
 std::vector<Candidate> candidates(const Problem& problem, const Device& device);
 
-// `kernel` is a registry name, "reference", or empty for the lowest estimate.
-const Instance& select(const Problem& problem, const Device& device, std::string_view kernel);
-Schedule schedule(const Problem& problem, const Device& device, std::string_view kernel);
-
-// Runs the planner of the builder's instance.
-Declined plan_with(const Problem& problem, Builder& builder);
+// The schedule of the instance named `kernel`, or if that is empty the one with the lowest
+// estimate. It leaves the first `scratch_bytes` of the scratch alone.
+Schedule select(const Problem& problem, const Device& device, std::string_view kernel,
+                i64 scratch_bytes = 0);
 
 }  // namespace dlops

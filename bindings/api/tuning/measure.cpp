@@ -1,6 +1,7 @@
 #include "api/tuning/measure.h"
 
 #include <deque>
+#include <limits>
 #include <random>
 
 #include "api/plan.h"
@@ -14,6 +15,7 @@ constexpr i64 kNoiseElements = 1 << 16;
 constexpr double kSecondsPerTiming = 2e-3, kMostRepeats = 50;
 constexpr double kHopeless = 2;     // times the best so far, in a single run
 constexpr double kClearWin = 0.98;  // a smaller gain may be noise, so the better estimate stays
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
 void check(dlops_status status) {
   if (status != DLOPS_OK) fail(status, "while tuning: ", dlops_last_error());
@@ -62,7 +64,7 @@ class RandomTensors {
     from.stride[kH] = 0;
 
     void* const ends[] = {noise_.get(), tensors_.emplace_back(device_.id, to.bytes()).get()};
-    Schedule fill = schedule(Copy{from, to}, device_, "");
+    Schedule fill = select(Copy{from, to}, device_, "");
     fill.load();
     const Memory scratch(device_.id, fill.scratch_bytes);
     fill.run({ends, scratch.get(), nullptr});
@@ -75,6 +77,19 @@ class RandomTensors {
   std::vector<void*> pointers_;
 };
 
+// Infinite if the scratch does not fit, or if one run shows that it cannot beat `best`.
+double seconds_of(Schedule schedule, const RandomTensors& tensors, double best) try {
+  schedule.load();
+  const Memory scratch(schedule.device->id, schedule.scratch_bytes);
+  const double once = seconds_per_run(schedule, tensors.pointers(), scratch.get(), 1);
+  if (once > kHopeless * best && once > kSecondsPerTiming / kMostRepeats) return kNever;
+  const int repeats = static_cast<int>(std::min(kSecondsPerTiming / once, kMostRepeats));
+  return repeats > 1 ? seconds_per_run(schedule, tensors.pointers(), scratch.get(), repeats) : once;
+} catch (const Error& error) {
+  if (error.status() != DLOPS_ERROR_OUT_OF_MEMORY) throw;
+  return kNever;
+}
+
 }  // namespace
 
 std::optional<TunedChoice> measure_fastest(const CheckedCall& call, const Device& device) {
@@ -83,24 +98,13 @@ std::optional<TunedChoice> measure_fastest(const CheckedCall& call, const Device
   if (rivals.size() < 2) return std::nullopt;
 
   const RandomTensors tensors(call, device);
-  std::optional<TunedChoice> best;
-  for (const Candidate& rival : rivals) try {
-      Schedule schedule = schedule_work(call.work, device, rival.instance->name);
-      schedule.load();
-      const Memory scratch(device.id, schedule.scratch_bytes);
-      const double once = seconds_per_run(schedule, tensors.pointers(), scratch.get(), 1);
-      if (best && once > kHopeless * best->seconds && once > kSecondsPerTiming / kMostRepeats)
-        continue;
-      const int repeats = static_cast<int>(std::min(kSecondsPerTiming / once, kMostRepeats));
-      const double seconds =
-          repeats > 1 ? seconds_per_run(schedule, tensors.pointers(), scratch.get(), repeats)
-                      : once;
-      if (!best || seconds < kClearWin * best->seconds) best = {rival.instance->name, seconds};
-    } catch (const Error& error) {
-      // A kernel whose scratch does not fit is no choice.
-      if (error.status() != DLOPS_ERROR_OUT_OF_MEMORY) throw;
-    }
-  return best;
+  TunedChoice best{"", kNever};
+  for (const Candidate& rival : rivals) {
+    const double seconds =
+        seconds_of(schedule_work(call.work, device, rival.kernel()), tensors, best.seconds);
+    if (seconds < kClearWin * best.seconds) best = {rival.kernel(), seconds};
+  }
+  return best.seconds < kNever ? std::optional(best) : std::nullopt;
 }
 
 }  // namespace dlops

@@ -36,7 +36,7 @@ bool is_tunable(const Problem& problem) {
 
 bool still_serves(const TunedChoice& choice, const Problem& problem, const Device& device) {
   return std::ranges::any_of(candidates(problem, device), [&](const Candidate& candidate) {
-    return candidate.instance->name == choice.kernel && !candidate.declined;
+    return candidate.kernel() == choice.kernel && !candidate.declined;
   });
 }
 

@@ -1,7 +1,6 @@
 #include "gpu/planners/direct.h"
 
 #include <cmath>
-#include <utility>
 
 #include "gpu/planners/reduce_partials.h"
 
@@ -38,23 +37,14 @@ Conv conv_with(const View& x, const View& weight, const View& out, const ConvGeo
   return conv;
 }
 
-// The view with one channel axis, if its groups lie evenly along one.
-std::optional<View> merged(View view) {
-  if (view.shape[kC] == 1) return view.swapped(kG, kC);
-  if (view.shape[kG] > 1 && view.stride[kG] != view.shape[kC] * view.stride[kC]) return {};
-  view.shape[kC] *= std::exchange(view.shape[kG], 1);
-  view.stride[kG] = 0;
-  return view;
-}
-
 // Why the kernels cannot address the view, or null.
 const char* obstacle(const View& view, int vector) {
-  const std::optional<View> image = merged(view);
+  const View image = view.ungrouped();
   const int size = size_of(view.dtype);
-  if (!image || (vector != kAnyStride && !image->vectors_along(kC, vector * size))) {
+  if (!view.groups_adjoin() || (vector != kAnyStride && !image.vectors_along(kC, vector * size))) {
     return "its channels are not dense and aligned";
   }
-  const Extents& stride = image->stride;
+  const Extents& stride = image.stride;
   if (std::min({stride[kC], stride[kH], stride[kW]}) < 0) return "it has a reversed axis";
   const double tile =
       kTileRows * stride[kH] + kTileColumns * stride[kW] + kTileChannels * stride[kC];
@@ -77,7 +67,7 @@ View addressable(Builder& builder, const View& view, int vector, bool written = 
 }
 
 DirectImage image_of(const View& view) {
-  const View image = *merged(view);
+  const View image = view.ungrouped();
   const auto bytes = [&](int axis) { return image.stride[axis] * size_of(image.dtype); };
   const auto extent = [&](int axis) { return static_cast<i32>(image.shape[axis]); };
   return {nullptr,        bytes(kN),  bytes(kD),  i32(bytes(kH)), i32(bytes(kW)),

@@ -1,17 +1,10 @@
-// What the planners of the direct convolution kernels share. A step that meets something the
-// kernels cannot serve calls `decline`, which rules out this instance only.
+// What the planners of the direct convolution kernels share.
 #pragma once
 
 #include "conv/direct/args.h"
-#include "core/error.h"
 #include "planning/select.h"
 
 namespace dlops::direct {
-
-template <class... Parts>
-[[noreturn]] void decline(const Parts&... parts) {
-  fail(DLOPS_ERROR_UNSUPPORTED, parts...);
-}
 
 // Any direction in the forward one's terms. For backward-weight, `out` is dy and `weight` dweight.
 struct Conv {

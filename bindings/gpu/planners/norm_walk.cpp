@@ -2,8 +2,6 @@
 
 #include <limits>
 
-#include "core/error.h"
-
 namespace dlops::norm {
 namespace {
 
@@ -68,8 +66,8 @@ const View* first_unfit(const std::vector<View>& views, Access access) {
 
 void require_fit(const std::vector<View>& views, Access access) {
   if (const View* unfit = first_unfit(views, access)) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "the ", access == Access::pixels ? "rows" : "channels", " of ",
-         unfit->name, " are not dense, aligned multiples of ", kVectorBytes, " bytes");
+    decline("the ", access == Access::pixels ? "rows" : "channels", " of ", unfit->name,
+            " are not dense, aligned multiples of ", kVectorBytes, " bytes");
   }
 }
 
@@ -211,7 +209,7 @@ Images arranged_with_padding(const View& x, const View& out, const Padding& padd
                              Access access) {
   if (!padding.any()) return arranged({x, {}, out}, scope, access);
   if (access == Access::pixels && (padding.before[2] != 0 || padding.after[2] != 0)) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "padding shifts the vectors of a row");
+    decline("padding shifts the vectors of a row");
   }
   Images images{{x, View{}, out}, scope == Scope::frame ? 1 : x.shape[kD]};
   require_fit(images.views, access);
@@ -243,7 +241,7 @@ Pass plan_pixel_pass(const Builder& builder, const Images& images) {
   const Work work(builder, images);
   const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
   if (access_of(builder) == Access::channels && work.columns > limit) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "a block holds at most ", limit * work.owned, " channels");
+    decline("a block holds at most ", limit * work.owned, " channels");
   }
   const i64 columns = even_part(work.columns, limit);
   return divide(builder, images, work, columns, work.threads / columns, 1);
@@ -255,7 +253,7 @@ Access access_of(const Builder& builder) {
 
 u32 counted(i64 count, const char* what) {
   if (count > kMaxIndex) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "it has ", count, " ", what, ", and the limit is ", kMaxIndex);
+    decline("it has ", count, " ", what, ", and the limit is ", kMaxIndex);
   }
   return static_cast<u32>(count);
 }

@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "conv/reduce_partials_args.h"
-#include "core/error.h"
 
 namespace dlops {
 namespace {
@@ -33,7 +32,7 @@ void reduce_partials(Builder& builder, Buffer partials, int splits, const View& 
   const i64 filter_size = dweight.shape[kC] * dweight.pixels();
   const i64 filters = dweight.shape[kG] * dweight.shape[kK];
   if (filter_size > kElementsPerLaunch || filters > kElementsPerLaunch) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "it takes at most 2^30 filters of 2^30 elements");
+    decline("it takes at most 2^30 filters of 2^30 elements");
   }
   Args args{};
   args.split_stride = dweight.elements();

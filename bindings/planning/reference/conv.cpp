@@ -51,10 +51,10 @@ Declined plan_copy(const Copy& copy, Builder& builder) {
   return kAccepted;
 }
 
-const Planner kPlanners[] = {{"reference", plan_forward},
-                             {"reference", plan_backward_data},
-                             {"reference", plan_backward_weight},
-                             {"reference", plan_copy}};
+const Planner kPlanners[] = {{kReference, plan_forward},
+                             {kReference, plan_backward_data},
+                             {kReference, plan_backward_weight},
+                             {kReference, plan_copy}};
 
 }  // namespace
 }  // namespace dlops::reference

@@ -248,11 +248,11 @@ Declined plan_batch_norm_backward(const BatchNormBackward& op, Builder& builder)
 }
 
 const Planner kPlanners[] = {
-    {"reference", plan_group_norm},         {"reference", plan_group_norm_stats},
-    {"reference", plan_merge_stats},        {"reference", plan_group_norm_backward},
-    {"reference", plan_rms_norm},           {"reference", plan_rms_norm_backward},
-    {"reference", plan_batch_norm},         {"reference", plan_batch_norm_training},
-    {"reference", plan_batch_norm_backward}};
+    {kReference, plan_group_norm},         {kReference, plan_group_norm_stats},
+    {kReference, plan_merge_stats},        {kReference, plan_group_norm_backward},
+    {kReference, plan_rms_norm},           {kReference, plan_rms_norm_backward},
+    {kReference, plan_batch_norm},         {kReference, plan_batch_norm_training},
+    {kReference, plan_batch_norm_backward}};
 
 }  // namespace
 }  // namespace dlops::reference

@@ -15,7 +15,7 @@ Declined plan(const Softmax& op, Builder& builder) {
   return kAccepted;
 }
 
-const Planner kPlanner("reference", plan);
+const Planner kPlanner(kReference, plan);
 
 }  // namespace
 }  // namespace dlops::reference

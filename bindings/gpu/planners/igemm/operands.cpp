@@ -1,6 +1,5 @@
 #include "gpu/planners/igemm/operands.h"
 
-#include "core/error.h"
 #include "gpu/planners/igemm/parts.h"
 
 namespace dlops::igemm {
@@ -27,8 +26,8 @@ View loadable_image(Builder& builder, const Tiling& tiling, const View& image, S
   const bool scattered = is_scattered(image, window);
   if (!image || (!scattered && loads_in_place(tiling, image))) return image;
   if (!scattered && image.dense_along(kC)) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "the channels of ", image.name,
-         " are not whole, aligned runs of ", tiling.vector * size_of(tiling.dtype), " bytes");
+    decline("the channels of ", image.name, " are not whole, aligned runs of ",
+            tiling.vector * size_of(tiling.dtype), " bytes");
   }
   const char* why = scattered ? "its rows are too far apart" : "its channels are not dense";
   return builder.repacked(image, kChannelsLast, why, tiling.vector).slice(kC, 0, image.shape[kC]);

@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "core/error.h"
 #include "gpu/planners/igemm/operands.h"
 
 namespace dlops::igemm {
@@ -88,8 +87,8 @@ void cut(const ConvForward& part, const PartLimits& limits, std::vector<ConvForw
   const i64 outputs = part.out.shape[*axis];
   const i64 half = round_up(ceil_div(outputs, 2), *axis == kC ? kFilterGranule : 1);
   if (half >= outputs || parts.size() >= kMaxParts) {
-    fail(DLOPS_ERROR_UNSUPPORTED, "a filter, or the input that one output meets, spans over ",
-         offset_limit() / 2, " bytes or ", kCoordinateLimit, " positions");
+    decline("a filter, or the input that one output meets, spans over ", offset_limit() / 2,
+            " bytes or ", kCoordinateLimit, " positions");
   }
   cut(with_outputs(part, *axis, 0, half), limits, parts);
   cut(with_outputs(part, *axis, half, outputs - half), limits, parts);
