@@ -1,4 +1,4 @@
-"""Norms at the benchmark's sizes and past 2^31 elements. torch makes and checks the data."""
+"""Norms at the benchmark's sizes. torch makes and checks the data."""
 
 import pytest
 from conftest import REAL_VENDORS
@@ -35,8 +35,7 @@ def affine(channels):
     return [torch.rand(channels, device="cuda") + 0.5 for _ in range(2)]
 
 
-def assert_matches_autograd(function, inputs, dy, y, gradients, repeats=1):
-    """The parameters' gradients are `repeats` times as large as autograd's."""
+def assert_matches_autograd(function, inputs, dy, y, gradients):
     inputs = [tensor.double().requires_grad_() for tensor in inputs]
     wanted = function(*inputs)
     torch.testing.assert_close(y.double(), wanted.detach(), **HALF)
@@ -44,7 +43,7 @@ def assert_matches_autograd(function, inputs, dy, y, gradients, repeats=1):
     torch.testing.assert_close(gradients[0].double(), dx, **HALF)
     for actual, values in zip(gradients[1:], of_parameters, strict=True):
         bound = 1e-5 * float(values.abs().max())
-        torch.testing.assert_close(actual.double() / repeats, values, rtol=0, atol=bound)
+        torch.testing.assert_close(actual.double(), values, rtol=0, atol=bound)
 
 
 def batch_norm(x, weight, bias):
@@ -88,46 +87,3 @@ def test_full_sizes(function, shape, order):
     assert_matches_autograd(function, (x, *parameters), dy, y, gradients)
     y_again, again = run_both_ways(function, x, dy, parameters)
     assert all(map(torch.equal, (y, *gradients), (y_again, *again)))
-
-
-@pytest.fixture
-def _room():
-    if torch.cuda.mem_get_info()[0] < 20 << 30:
-        pytest.skip("four images of 2^31 elements need 20 GiB of free GPU memory")
-
-
-@pytest.mark.usefixtures("_room")
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("function", [batch_norm, group_norm, rms_norm])
-def test_past_2_to_the_31_elements(function, order):
-    """Frames that repeat have the statistics of one, so the last can be checked on its own."""
-    frames, parameters = 65, affine(128)
-    x, dy = (image((1, 128, frames, 512, 512), order) for _ in range(2))
-    for clip in (x, dy):
-        clip[:, :, 1:] = clip[:, :, :1].clone()
-    y, (dx, *others) = run_both_ways(function, x, dy, parameters)
-    x, dy, y, dx = (clip[:, :, -1] for clip in (x, dy, y, dx))
-    assert_matches_autograd(function, (x, *parameters), dy, y, (dx, *others), frames)
-
-
-@pytest.mark.usefixtures("_room")
-@pytest.mark.parametrize("order", ORDERS)
-def test_only_the_padded_result_is_past_2_to_the_31_elements(order):
-    x, parameters = image((1, 128, 2, 510, 510), order), affine(128)
-    padding = [(64, 0), (1, 1), (1, 1)]
-    y = dlops.group_norm(x, 32, *parameters, activation="silu", padding=padding, per_frame=True)
-    last = group_norm(x[:, :, -1].float(), *parameters)
-    torch.testing.assert_close(y[:, :, -1].float(), functional.pad(last, (1, 1, 1, 1)), **HALF)
-    assert not y[:, :, 63].any()
-
-
-@pytest.mark.usefixtures("_room")
-def test_a_channel_of_more_than_2_to_the_31_pixels():
-    plane = image((1, 1, 2048, 2048), "channels_first") + 3
-    x = plane.expand(520, -1, -1, -1).contiguous()
-    y, mean, rstd = dlops.batch_norm_training(x, eps=0.0)
-    deviation, centre = torch.std_mean(plane.double(), correction=0)
-    torch.testing.assert_close(
-        torch.cat([mean, rstd]), torch.stack([centre, 1 / deviation]).float()
-    )
-    torch.testing.assert_close(y[-1].double(), (plane[0].double() - centre) / deviation, **HALF)

@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "copy/copy_args.h"
-#include "gpu/planners/igemm/parts.h"
+#include "gpu/planners/threshold.h"
 #include "planning/select.h"
 
 namespace dlops {
@@ -258,7 +258,7 @@ Copy part_of(const Copy& copy, int axis, i64 start, i64 count) {
 Declined plan_copy(const Copy& copy, Builder& builder) {
   const Extents& shape = copy.to.shape;
   if (copy.to.elements() > kMaxElements) return "it copies at most 2^40 elements";
-  if (copy.to.elements() <= std::min(kElementsPerLaunch, igemm::offset_limit())) {
+  if (copy.to.elements() <= threshold(kElementsPerLaunch)) {
     if (copy.to.elements() > 0) Piece(copy).plan(builder);
     return kAccepted;
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "gpu/planners/reduce_partials.h"
+#include "gpu/planners/threshold.h"
 
 namespace dlops::direct {
 namespace {
@@ -48,7 +49,7 @@ const char* obstacle(const View& view, int vector) {
   if (std::min({stride[kC], stride[kH], stride[kW]}) < 0) return "it has a reversed axis";
   const double tile =
       kTileRows * stride[kH] + kTileColumns * stride[kW] + kTileChannels * stride[kC];
-  return tile * size > kLargestOffset ? "its rows are too far apart" : nullptr;
+  return tile * size > threshold(kLargestOffset) ? "its rows are too far apart" : nullptr;
 }
 
 // The view, or a channels-last stand-in for it.

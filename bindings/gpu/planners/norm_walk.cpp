@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "gpu/planners/threshold.h"
+
 namespace dlops::norm {
 namespace {
 
@@ -28,7 +30,8 @@ bool join(std::vector<View>& views, int outer, int inner) {
   const auto continues = [&](const View& view) {
     return !view || view.stride[outer] == view.stride[inner] * shape[inner];
   };
-  if (shape[outer] * shape[inner] > kMaxIndex || !std::ranges::all_of(views, continues)) {
+  if (shape[outer] * shape[inner] > threshold(kMaxIndex) ||
+      !std::ranges::all_of(views, continues)) {
     return false;
   }
   for (View& view : views) {
@@ -52,7 +55,8 @@ void fold(std::vector<View>& views, int first) {
     swap_axes(views, kImageAxes[outer], kImageAxes[--inner]);
   }
   const Extents& shape = views.front().shape;
-  if (shape[kH] * shape[kW] > kMaxIndex && first <= 1 && shape[kD] == 1) swap_axes(views, kD, kH);
+  if (shape[kH] * shape[kW] > threshold(kMaxIndex) && first <= 1 && shape[kD] == 1)
+    swap_axes(views, kD, kH);
 }
 
 const View* first_unfit(const std::vector<View>& views, Access access) {
@@ -259,7 +263,7 @@ u32 counted(i64 count, const char* what) {
 }
 
 Blocks blocks_of(i64 count) {
-  return {counted(count, "blocks"), static_cast<u32>(even_part(count, kMaxGridRow))};
+  return {counted(count, "blocks"), static_cast<u32>(even_part(count, threshold(kMaxGridRow)))};
 }
 
 Grid grid_of(const Blocks& blocks) {

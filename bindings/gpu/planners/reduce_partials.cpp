@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "conv/reduce_partials_args.h"
+#include "gpu/planners/threshold.h"
 
 namespace dlops {
 namespace {
@@ -51,7 +52,7 @@ void reduce_partials(Builder& builder, Buffer partials, int splits, const View& 
   args.filter_stride = dweight.stride[kK];
   args.group_stride = dweight.stride[kG];
 
-  const i64 filters_per_launch = kElementsPerLaunch / filter_size;
+  const i64 filters_per_launch = std::max<i64>(threshold(kElementsPerLaunch) / filter_size, 1);
   for (i64 first = 0; first < filters; first += filters_per_launch) {
     const i64 start = first * filter_size;
     args.first_filter = first;

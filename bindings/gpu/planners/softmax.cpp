@@ -1,6 +1,7 @@
 // Plans src_hip/softmax/softmax.h.
 #include <numbers>
 
+#include "gpu/planners/threshold.h"
 #include "planning/select.h"
 #include "softmax/args.h"
 
@@ -31,7 +32,7 @@ double estimate(const View& x, i64 pixels, const Builder& builder) {
 void launch(const View& x, const View& out, float scale, Builder& builder) {
   const Instance& instance = builder.instance();
   const i64 pixels = x.elements() / x.shape[kC], threads = pixels * instance.knob("team");
-  if (threads > kMostThreads) {
+  if (pixels > 1 && threads > threshold(kMostThreads)) {
     const int axis = std::ranges::max({kN, kD, kH, kW}, {}, [&](int a) { return x.shape[a]; });
     const i64 half = x.shape[axis] / 2, rest = x.shape[axis] - half;
     launch(x.slice(axis, 0, half), out.slice(axis, 0, half), scale, builder);

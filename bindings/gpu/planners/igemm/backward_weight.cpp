@@ -123,7 +123,8 @@ Declined plan(const ConvBackwardWeight& problem, Builder& builder) {
 
   std::vector<Launch> launches;
   i64 splits = 0;
-  for (const ConvForward& part : parts_of(conv, {.pixels = kPixelsPerLaunch, .loads_out = true})) {
+  for (const ConvForward& part :
+       parts_of(conv, {.pixels = threshold(kPixelsPerLaunch), .loads_out = true})) {
     launches.emplace_back(part, tiling, builder.device()).choose_splits(problem.split_k);
     splits += launches.back().splits();
   }

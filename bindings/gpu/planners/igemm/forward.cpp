@@ -10,6 +10,7 @@ namespace {
 
 using Args = IgemmForwardArgs;
 constexpr i64 kBlocksPerLaunch = i64{1} << 22;  // HIP counts a grid's threads in 32 bits
+constexpr i64 kMostTerms = i64{1} << 30;
 
 bool stores_in_place(const View& view) {
   return view.dense_along(kC) || view.shape[kC] <= kFewChannels;
@@ -68,8 +69,12 @@ Work work_of(const ConvForward& conv, const Tiling& tiling, const Args& args, i6
 }
 
 void launch(Builder& builder, const Tiling& tiling, const ConvForward& whole) {
+  if (round_up(whole.weight.shape[kC], tiling.vector) * whole.weight.pixels() > kMostTerms) {
+    decline("it takes filters of at most 2^30 elements");
+  }
   const i64 groups = whole.out.shape[kG], filters = whole.out.shape[kC];
-  const i64 pixel_tiles = std::max<i64>(kBlocksPerLaunch / groups / ceil_div(filters, tiling.n), 1);
+  const i64 pixel_tiles =
+      std::max<i64>(threshold(kBlocksPerLaunch) / groups / ceil_div(filters, tiling.n), 1);
   // At worst, the pixels of a frame fill this much of its tiles.
   const i64 frame = whole.out.shape[kN] * whole.out.shape[kH] * whole.out.shape[kW];
   const i64 pixels = pixel_tiles * std::min<i64>(frame, tiling.m / 2);

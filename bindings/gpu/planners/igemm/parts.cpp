@@ -7,7 +7,6 @@
 namespace dlops::igemm {
 namespace {
 
-constexpr i64 kOffsetLimit = i64{1} << 31;
 constexpr i64 kCoordinateLimit = i64{1} << 29;  // sums of a few must not overflow
 constexpr size_t kMaxParts = 4096;
 
@@ -60,16 +59,21 @@ Axis largest(std::initializer_list<Axis> axes, Measure measure) {
 
 std::optional<Axis> axis_to_cut(const ConvForward& part, const PartLimits& limits) {
   const Extents& outputs = part.out.shape;
+  const i64 coordinates = threshold(kCoordinateLimit);
   for (const Axis axis : {kD, kH, kW}) {
     const int spatial = axis - kD;
     const i64 swept =
         (outputs[axis] - 1) * part.geometry.stride[spatial] + window_of(part)[spatial];
     if (std::max({swept, std::abs(part.geometry.padding.before[spatial]),
-                  part.x.shape[axis] * part.upsample[spatial]}) > kCoordinateLimit) {
+                  part.x.shape[axis] * part.upsample[spatial]}) > coordinates) {
       return axis;
     }
   }
-  if (limits.loads_weight && plane_bytes(part.weight) > offset_limit()) return kC;
+  // A broadcast weight can have any number of filters in a few bytes.
+  if (limits.loads_weight &&
+      (plane_bytes(part.weight) > offset_limit() || outputs[kC] > coordinates)) {
+    return kC;
+  }
   for (const View* view : {&part.x, &part.history, limits.loads_out ? &part.out : &part.x}) {
     if (plane_bytes(*view) <= offset_limit()) continue;
     return largest({kN, kH, kW}, [&](Axis axis) {
@@ -88,19 +92,13 @@ void cut(const ConvForward& part, const PartLimits& limits, std::vector<ConvForw
   const i64 half = round_up(ceil_div(outputs, 2), *axis == kC ? kFilterGranule : 1);
   if (half >= outputs || parts.size() >= kMaxParts) {
     decline("a filter, or the input that one output meets, spans over ", offset_limit() / 2,
-            " bytes or ", kCoordinateLimit, " positions");
+            " bytes or ", threshold(kCoordinateLimit), " positions");
   }
   cut(with_outputs(part, *axis, 0, half), limits, parts);
   cut(with_outputs(part, *axis, half, outputs - half), limits, parts);
 }
 
 }  // namespace
-
-i64 offset_limit() {
-  const char* const text = std::getenv("DLOPS_OFFSET_LIMIT");
-  const i64 limit = text == nullptr ? 0 : std::strtol(text, nullptr, 10);
-  return limit > 0 ? std::min(limit, kOffsetLimit) : kOffsetLimit;
-}
 
 i64 plane_bytes(const View& view) {
   if (!view || view.elements() == 0) return 0;

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "core/problem.h"
+#include "gpu/planners/threshold.h"
 
 namespace dlops::igemm {
 
-// The most bytes that a plane may span: 2^31, or less if DLOPS_OFFSET_LIMIT says so, which lets
-// tests reach the splitting with small tensors.
-i64 offset_limit();
+// The most bytes that a plane may span.
+inline i64 offset_limit() { return threshold(i64{1} << 31); }
 
 // The span of one group at one depth.
 i64 plane_bytes(const View& view);
