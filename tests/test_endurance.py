@@ -1,5 +1,6 @@
 """A process that serves for long: threads, forks, repeated calls and a lack of memory."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -62,8 +63,12 @@ def test_eight_threads_on_their_own_streams(device):
         start.wait(60)
         return [block(dlops, x, weight, stream=stream) for _ in range(repeats)]
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        results = list(pool.map(work, tensors, new_streams(device)))
+    streams = new_streams(device)
+    watch = device.stand_in.launches() if device.is_model else contextlib.nullcontext()
+    with watch as launches, ThreadPoolExecutor(THREADS) as pool:
+        results = list(pool.map(work, tensors, streams))
+    if device.is_model:
+        assert {launch.stream for launch in launches} == set(streams)
     for x, (first, *later) in zip(inputs, results, strict=True):
         assert_close(device.get(first), block(reference, x, WEIGHT), magnitude=100)
         assert all(np.array_equal(device.get(each), device.get(first)) for each in later)
@@ -80,6 +85,9 @@ def test_a_fork_after_first_use(device):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)
             assert_close(block(dlops, X, WEIGHT), expected, magnitude=100)
+            if device.name.startswith("cuda") and not device.is_model:
+                with pytest.raises(dlops.DeviceError):
+                    device.put(X)
             status = 0
         finally:
             os._exit(status)
@@ -106,38 +114,47 @@ def mapped_bytes():
     return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
-def device_bytes(device):
-    if device.name == "cpu":
+def pool_bytes(device):
+    """What this process holds of a real GPU's default pool, which is where dlops allocates."""
+    if device.name == "cpu" or device.is_model:
         return 0
-    if device.is_model:
-        return mapped_bytes()
     dlops.synchronize(device.name)
-    free, total = pytest.importorskip("torch").cuda.mem_get_info()
-    return total - free
+    is_cuda, used_now = device.name.startswith("cuda"), 7
+    runtime = next(
+        each for each in dlops.info()["runtimes"] if device.name.startswith(each["name"])
+    )
+    library, prefix = ctypes.CDLL(runtime["library"]), "cu" if is_cuda else "hip"
+    pool, used = ctypes.c_void_p(), ctypes.c_uint64()
+    assert library[f"{prefix}DeviceGetDefaultMemPool"](ctypes.byref(pool), 0) == 0
+    assert library[f"{prefix}MemPoolGetAttribute"](pool, used_now, ctypes.byref(used)) == 0
+    assert used.value > 0
+    return used.value
 
 
 def test_memory_stays_flat_over_many_calls(device, monkeypatch):
     """Results, scratch and refusals. DLOPS_TEST_CALLS sets the number of calls."""
     if device.is_model:
         monkeypatch.setattr(device.stand_in, "_callback", lambda launch: None)
-    # A GPU's pool grows in steps of megabytes, so only a leak of large tensors would show.
-    size = 6 if device.name == "cpu" or device.is_model else 128
-    x, weight = dlops.asarray(np.zeros((1, 8, size, size), "f4"), device.name), device.put(WEIGHT)
+    x, weight = device.put(X), device.put(WEIGHT)
 
     def use_after(calls):
         for _ in range(calls // 3):
             block(dlops, x, weight)
             with pytest.raises(dlops.InvalidValueError):
                 dlops.group_norm(x, 3)
-        on_device = device_bytes(device)
         gc.collect()
-        return np.array([sys.getallocatedblocks(), heap_bytes(), on_device])
+        pooled = pool_bytes(device)
+        gc.collect()
+        return np.array([sys.getallocatedblocks(), heap_bytes(), pooled, mapped_bytes()])
 
     before = use_after(600)
-    objects, heap, on_device = use_after(CALLS) - before
+    objects, heap, pooled, mapped = use_after(CALLS) - before
+    print(f"{CALLS} calls added {objects=}, and in bytes {heap=}, {pooled=}, {mapped=}")
     assert objects < 500
     assert heap < 48_000  # malloc's least block, lost in a third of 6,000 calls, makes 64,000
-    assert on_device <= 128 << 20  # the model maps 2 MiB of guard pages with each allocation
+    assert pooled == 0
+    # GPU memory outside the pool takes addresses too. The model maps 2 MiB with each allocation.
+    assert mapped <= 128 << 20
 
 
 @pytest.fixture
@@ -156,7 +173,13 @@ def test_running_out_of_memory_leaves_the_library_usable(device, request):
     if device.name == "cpu":
         request.getfixturevalue("no_overcommit")
     vast = device.put(X).as_strided((1 << 8, 8, 1 << 14, 1 << 14), (0, 1, 0, 0))
-    for call in (lambda: dlops.empty([1 << 48], device=device.name), lambda: dlops.copy(vast)):
+    calls = [lambda: dlops.empty([1 << 48], device=device.name), lambda: dlops.copy(vast)]
+    if device.name != "cpu":  # a small result, from an input that is first repacked into scratch
+        spread = vast.as_strided(vast.shape, (0, 2, 0, 0))
+        conv = (spread, device.put(WEIGHT))
+        assert dlops.explain(dlops.conv, *conv, stride=1 << 13).workspace_bytes > 1 << 40
+        calls.append(lambda: dlops.conv(*conv, stride=1 << 13))
+    for call in calls:
         with pytest.raises(dlops.OutOfMemoryError):
             call()
         assert_usable(device)
