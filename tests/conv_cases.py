@@ -1,6 +1,7 @@
 """Convolutions to test: their shapes, random operands, memory layouts and float64 results."""
 
 import dataclasses
+import functools
 import zlib
 from dataclasses import dataclass
 
@@ -8,9 +9,12 @@ import numpy as np
 from support import DTYPES, assert_close, canaried
 
 import dlops
-from dlops import reference
+from dlops import reference, shapes
 
 DIRECTIONS = ("conv", "conv_backward_data", "conv_backward_weight")
+ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+# Groups, and the channels and filters of each.
+GROUPINGS = ((18, 4, 4), (3, 8, 8), (5, 16, 16), (3, 32, 32), (3, 24, 24), (6, 4, 12), (4, 6, 2))
 
 
 def _channels_last(array):
@@ -75,6 +79,67 @@ class Case:
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
 
+def _direct_channels(config, op, rng):
+    if config.algorithm == "depthwise":
+        return config.vector * rng.choice([1, 5, 18, 67]), 1, 1
+    if config.algorithm == "grouped":
+        return GROUPINGS[rng.integers(len(GROUPINGS))]
+    few, many = rng.choice([1, 3, 3, 4]), rng.choice([8, 40, 72])
+    thin_x = (config.algorithm == "few_inputs") != (op == "conv_backward_data")
+    if config.gradient and config.stride == 1:
+        thin_x = rng.random() < 0.5
+    return (1, few, many) if thin_x else (1, many, few)
+
+
+def direct_layer(config, op, rng):
+    """A layer of a direct instance's class, with more than one tile along some axis."""
+    groups, channels, filters = map(int, _direct_channels(config, op, rng))
+    strided = config.spread == 0 and op != "conv" and rng.random() < 0.5
+    stride = 2 if strided else max(config.stride, config.spread)
+    depth = config.depth or int(rng.choice([1, 1, 2, 3]))
+    size = [int(rng.integers(1, 9)), int(rng.integers(17, 38)) * stride + int(rng.integers(2))]
+    rng.shuffle(size)
+    taps, strides = [config.side] * 2, [stride] * 2
+    if depth > 1 or rng.random() < 0.2:
+        exchanged = config.gradient and filters <= 4 < channels
+        size, taps = [int(rng.integers(1, 5)), *size], [depth, *taps]
+        strides = [1 if exchanged else int(rng.integers(1, 3)), *strides]
+    padding = []
+    for extent, count in zip(size, taps, strict=True):
+        before, after = rng.integers(0, count + 1, 2).tolist()
+        padding.append((before, max(after, count - extent - before)))
+    fused = {name: rng.random() < 0.6 for name in ("bias", "residual")}
+    activation = ACTIVATIONS[rng.integers(len(ACTIVATIONS))]
+    shape = (tuple(size), tuple(taps), 2, channels, filters, groups)
+    return Case(*shape, tuple(strides), padding, activation=activation, **fused)
+
+
+def grid(rng, shape, dtype, scale=1.0):
+    """Channels-last values with few bits, so that sums of a few of them need no rounding."""
+    values = (rng.integers(-8, 9, shape) * scale / 8).astype(dtype)
+    return canaried(values, [0, *range(2, len(shape)), 1], 0) if len(shape) > 2 else values
+
+
+def exact_norm(rng, rows, groups, channels, dtype):
+    """A norm whose results on `grid` values need no rounding."""
+    means, rstds = rng.integers(-2, 3, (rows, groups)) / 4, rng.choice([0.5, 1, 2], (rows, groups))
+    return {
+        "norm_stats": np.stack([means, rstds], -1).astype(np.float32),
+        "norm_weight": rng.choice([-1, 0.5, 1], channels).astype(dtype),
+        "norm_bias": grid(rng, [channels], np.float32),
+    }
+
+
+def size_of_terms(op, arguments):
+    """What bounds the error of each element's sum: the op on absolute values."""
+    sizes = {
+        name: np.abs(value.astype(np.float64)) if isinstance(value, np.ndarray) else value
+        for name, value in arguments.items()
+        if name != "activation"
+    }
+    return getattr(reference, op)(**sizes)
+
+
 class Call:
     """One direction of a case: its arguments as NumPy arrays, and the result they must give."""
 
@@ -94,14 +159,13 @@ class Call:
                 self.tensors["history"] = self._draw(*planes, case.history, *case.size[1:])
             self._add_epilogue()
         else:
-            dy = self._draw(*reference.conv(x, weight, **self.options).shape)
+            dy = self._draw(*shapes.conv(x.shape, weight.shape, **self.options))
             if op == "conv_backward_data":
                 self.tensors = {"dy": dy, "weight": weight}
                 self.options["input_shape"] = x.shape
             else:
                 self.tensors = {"x": x, "dy": dy}
                 self.options["weight_shape"] = weight.shape
-        self._compute_expected()
 
     def _draw(self, *shape):
         values = self._random.standard_normal(shape, np.float32)
@@ -111,22 +175,25 @@ class Call:
 
     def _add_epilogue(self):
         if self.case.residual:
-            shape = reference.conv(**self.tensors, **self.options).shape
+            operands = (self.tensors[name].shape for name in ("x", "weight"))
+            shape = shapes.conv(*operands, **self.case.geometry, upsample=self.case.upsample)
             self.tensors["residual"] = self._draw(*shape)
         if self.case.bias:
             self.tensors["bias"] = self._draw(self.case.filters * self.case.groups)
         self.options["activation"] = self.case.activation
 
-    def _compute_expected(self):
-        oracle = getattr(reference, self.op)
-        self.expected = oracle(**self.tensors, **self.options)
-        linear = {name: value for name, value in self.options.items() if name != "activation"}
-        sizes = {name: np.abs(value.astype(np.float64)) for name, value in self.tensors.items()}
-        self.magnitude = oracle(**sizes, **linear)
+    @functools.cached_property
+    def expected(self):
+        return getattr(reference, self.op)(**self.tensors, **self.options)
+
+    @functools.cached_property
+    def magnitude(self):
+        return size_of_terms(self.op, self.tensors | self.options)
 
     def replace(self, **tensors):
         self.tensors |= tensors
-        self._compute_expected()
+        for stale in ("expected", "magnitude"):
+            vars(self).pop(stale, None)
         return self
 
     def arguments(self, device, view="channels_last", out_dtype=None, **views):

@@ -89,9 +89,12 @@ class _Upload:
     strides: tuple
     offset: int
 
-    def check_gaps(self):
+    def changed(self):
         bits = f"u{self.original.itemsize}"
-        changed = self.whole.numpy().view(bits) != self.original.view(bits)
+        return self.whole.numpy().view(bits) != self.original.view(bits)
+
+    def check_gaps(self):
+        changed = self.changed()
         np.ndarray(self.tensor.shape, bool, changed, self.offset, self.strides)[...] = False
         outside = np.flatnonzero(changed) - self.offset
         assert not outside.size, f"elements {outside[:8]} from a view's first are not the view's"
@@ -135,3 +138,10 @@ class Device:
         if id(tensor) in self._uploads:
             self._uploads[id(tensor)].check_gaps()
         return np.array(tensor if isinstance(tensor, np.ndarray) else tensor.numpy())
+
+    def is_untouched(self, tensor):
+        """Whether a tensor from `put`, and everything around it, still has the same bits."""
+        return tensor.size == 0 or not self._uploads[id(tensor)].changed().any()
+
+    def forget_uploads(self):
+        self._uploads.clear()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conv_cases import DIRECTIONS, Call, Case
-from support import DTYPES, assert_close
+from support import assert_close
 
 import dlops
 from dlops import reference
@@ -77,46 +77,6 @@ def test_ragged_tiles_on_every_kernel_that_accepts_them(device, dtype, op):
     case = Case(size=(13, 11), taps=(1, 2), padding=(0, 1), channels=72, filters=264, residual=True)
     wide = case if op == "conv" else case.but(channels=264, filters=136, size=(12, 11))
     Call(wide, op, dtype).run_every_kernel(device)
-
-
-def random_case(random):
-    rank = random.integers(1, 4)
-
-    def per_axis(low, high):
-        return tuple(random.integers(low, high + 1, rank).tolist())
-
-    taps, dilation = per_axis(1, 4 - rank // 3), per_axis(1, 2)
-    slack = per_axis(0, 12 // rank)
-    return Case(
-        size=tuple(
-            (t - 1) * d + 1 + more for t, d, more in zip(taps, dilation, slack, strict=True)
-        ),
-        taps=taps,
-        batch=int(random.integers(1, 4)),
-        channels=int(random.choice([1, 3, 4, 8, 10, 24, 32, 72])),
-        filters=int(random.choice([1, 2, 5, 8, 16, 40])),
-        groups=int(random.choice([1, 1, 2, 3])),
-        stride=per_axis(1, 3),
-        dilation=dilation,
-        padding=list(zip(per_axis(0, 2), per_axis(0, 2), strict=True)),
-        upsample=per_axis(1, 2) if random.random() < 0.3 else 1,
-        padding_mode=str(random.choice(["zeros", "zeros", "replicate"])),
-        bias=bool(random.integers(2)),
-        residual=bool(random.integers(2)),
-        activation=random.choice([None, "relu", "silu"]),
-    )
-
-
-@pytest.mark.parametrize("op", DIRECTIONS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_random_geometry_on_a_random_kernel(device, dtype, op):
-    random = np.random.default_rng([DIRECTIONS.index(op), list(DTYPES).index(dtype)])
-    for _ in range(8):
-        call = Call(random_case(random), op, dtype)
-        view = ("channels_last", "channels_first", "crop")[random.integers(3)]
-        arguments = call.arguments(device, view)
-        kernels = sorted(call.kernels(arguments))
-        call.run(device, arguments, kernel=kernels[int(random.random() * len(kernels))])
 
 
 def test_a_float32_bias_beside_16_bit_data(device):

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from conv_cases import DIRECTIONS, VIEWS, Call, Case
+from conv_cases import DIRECTIONS, VIEWS, Call, Case, direct_layer
 from support import DTYPES, assert_close
 
 import dlops
@@ -19,50 +19,12 @@ INSTANCES = [
     if isinstance(config, direct.Direct)
 ]
 ALGORITHMS = ("depthwise", "grouped", "few_inputs", "few_outputs")
-ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
-# Groups, and the channels and filters of each.
-GROUPINGS = ((18, 4, 4), (3, 8, 8), (5, 16, 16), (3, 32, 32), (3, 24, 24), (6, 4, 12), (4, 6, 2))
 LAYERS = {
     "depthwise": Case(channels=1, filters=1, groups=16),
     "grouped": Case(channels=4, filters=4, groups=6),
     "few_inputs": Case(channels=3, filters=24),
     "few_outputs": Case(channels=24, filters=3),
 }
-
-
-def channels_of(config, op, rng):
-    if config.algorithm == "depthwise":
-        return config.vector * rng.choice([1, 5, 18, 67]), 1, 1
-    if config.algorithm == "grouped":
-        return GROUPINGS[rng.integers(len(GROUPINGS))]
-    few, many = rng.choice([1, 3, 3, 4]), rng.choice([8, 40, 72])
-    thin_x = (config.algorithm == "few_inputs") != (op == "conv_backward_data")
-    if config.gradient and config.stride == 1:
-        thin_x = rng.random() < 0.5
-    return (1, few, many) if thin_x else (1, many, few)
-
-
-def random_case(config, op, rng):
-    """A layer of the instance's class, with more than one tile along some axis."""
-    groups, channels, filters = map(int, channels_of(config, op, rng))
-    strided = config.spread == 0 and op != "conv" and rng.random() < 0.5
-    stride = 2 if strided else max(config.stride, config.spread)
-    depth = config.depth or int(rng.choice([1, 1, 2, 3]))
-    size = [int(rng.integers(1, 9)), int(rng.integers(17, 38)) * stride + int(rng.integers(2))]
-    rng.shuffle(size)
-    taps, strides = [config.side] * 2, [stride] * 2
-    if depth > 1 or rng.random() < 0.2:
-        exchanged = config.gradient and filters <= 4 < channels
-        size, taps = [int(rng.integers(1, 5)), *size], [depth, *taps]
-        strides = [1 if exchanged else int(rng.integers(1, 3)), *strides]
-    padding = []
-    for extent, count in zip(size, taps, strict=True):
-        before, after = rng.integers(0, count + 1, 2).tolist()
-        padding.append((before, max(after, count - extent - before)))
-    fused = {name: rng.random() < 0.6 for name in ("bias", "residual")}
-    activation = ACTIVATIONS[rng.integers(len(ACTIVATIONS))]
-    shape = (tuple(size), tuple(taps), 2, channels, filters, groups)
-    return Case(*shape, tuple(strides), padding, activation=activation, **fused)
 
 
 def direct_kernel(gpu, call, arguments):
@@ -81,7 +43,7 @@ def test_random_layers_match_the_reference(gpu, kernel_set, config):
     # The model compiles each instance that it runs, so there the families share out the types.
     for dtype in [rng.choice(kernel_set.dtypes)] if gpu.is_model else kernel_set.dtypes:
         for op in (config.ops() * 4)[:4]:
-            call = Call(random_case(config, op, rng), op, dtype)
+            call = Call(direct_layer(config, op, rng), op, dtype)
             kernel = f"{config.label()}_{SHORT_DTYPE[dtype]}"
             call.run(gpu, call.arguments(gpu, "crop"), kernel=kernel)
 

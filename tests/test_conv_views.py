@@ -19,15 +19,6 @@ def test_every_tensor_in_one_kind_of_view(device, view, op):
 
 
 @pytest.mark.parametrize("op", DIRECTIONS)
-def test_each_tensor_in_another_kind_of_view(device, op):
-    call = Call(CASE.but(history=1), op, "float32")
-    random = np.random.default_rng(3)
-    for _ in range(8):
-        views = {name: random.choice(list(VIEWS)) for name in (*call.tensors, "out")}
-        call.run(device, call.arguments(device, **views))
-
-
-@pytest.mark.parametrize("op", DIRECTIONS)
 def test_broadcast_inputs(device, op):
     call = Call(CASE, op)
     name, image = next(iter(call.tensors.items()))

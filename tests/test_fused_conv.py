@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
+from conv_cases import exact_norm, grid
 from support import DTYPES, assert_close, canaried
 
 import dlops
 from dlops import reference
-
-
-def grid(rng, shape, dtype, scale=1.0):
-    """Channels-last values with few bits, so that sums of a few of them need no rounding."""
-    values = (rng.integers(-8, 9, shape) * scale / 8).astype(dtype)
-    return canaried(values, [0, *range(2, len(shape)), 1], 0) if len(shape) > 2 else values
 
 
 def accepting(op, *args, **options):
@@ -57,16 +52,6 @@ def test_a_large_upsample_is_folded_by_default(device):
     assert plan.kernel == "composed"
     if device.arch != "cpu":
         assert plan.workspace_bytes < x.shape[1] ** 2 * 128 * 2  # less than even the small image
-
-
-def exact_norm(rng, rows, groups, channels, dtype):
-    """A norm whose results on `grid` values need no rounding."""
-    means, rstds = rng.integers(-2, 3, (rows, groups)) / 4, rng.choice([0.5, 1, 2], (rows, groups))
-    return {
-        "norm_stats": np.stack([means, rstds], -1).astype(np.float32),
-        "norm_weight": rng.choice([-1, 0.5, 1], channels).astype(dtype),
-        "norm_bias": grid(rng, [channels], np.float32),
-    }
 
 
 FUSIONS = {

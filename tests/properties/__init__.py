@@ -1,0 +1,74 @@
+"""One property: any valid call, in any layout and view, is right and writes only its results.
+
+A seed makes the same case on every device. docs/testing.md says how to run many.
+"""
+
+import contextlib
+import os
+from unittest import mock
+
+import numpy as np
+from support import assert_close
+
+import dlops
+
+from . import convs, norms
+from .draw import Draw
+from .placement import Placement
+
+# Seeds take these in turn. The convolutions have the most kernels, so they come most often.
+RECIPES = (
+    *[convs.conv, convs.conv, convs.conv_backward_data, convs.conv_backward_weight] * 2,
+    convs.conv_transpose,
+    convs.fused_conv,
+    convs.fused_conv,
+    *norms.RECIPES,
+)
+OTHER_KERNELS = 2
+
+
+def case_of(seed):
+    draw = Draw(seed)
+    case = RECIPES[seed % len(RECIPES)](draw)
+    return draw, case, Placement(draw, case)
+
+
+def check_seed(device, seed):
+    """Runs a case on the default kernel, and on others that accept it. Returns their names."""
+    draw, case, placement = case_of(seed)
+    on_device = placement.on(device)
+    name = device.arch if device.is_model else device.name.partition(":")[0]
+    with _offset_limit(draw.pick([None] * 7 + [1 << 16])):
+        kernel = "no kernel"
+        try:
+            default = dlops.explain(case.op, **on_device.keywords()).kernel
+            found = dlops.candidates(case.op, **on_device.keywords())
+            others = sorted({row.kernel for row in found if not row.declined} - {default})
+            kernels = [default, *draw.sample(others, min(len(others), OTHER_KERNELS))]
+            for kernel in kernels:
+                _check(case, on_device.run(None if kernel == default else kernel))
+            on_device.assert_inputs_untouched()
+        except (AssertionError, dlops.Error) as error:
+            raise AssertionError(
+                f"seed {seed} on {device.arch}, {kernel}: {error}\n{placement}\n"
+                f"Repeat it in tests/: python -m properties {name} --seed {seed} --cases 1"
+            ) from None
+    return kernels
+
+
+def _check(case, results):
+    for number, (result, actual) in enumerate(zip(case.results, results, strict=True)):
+        values, magnitude = result.values, result.magnitude
+        if result.from_first is not None:
+            values, magnitude = result.from_first(results[0])
+        assert actual.dtype == result.dtype, f"result {number} is {actual.dtype}"
+        try:
+            assert_close(actual, values, magnitude=np.asarray(magnitude))
+        except AssertionError as error:
+            raise AssertionError(f"result {number}, as [N, C, ...]: {error}") from None
+
+
+def _offset_limit(limit):
+    if limit is None:
+        return contextlib.nullcontext()
+    return mock.patch.dict(os.environ, DLOPS_OFFSET_LIMIT=str(limit))
