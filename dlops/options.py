@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dlops.errors import InvalidTypeError, InvalidValueError
-from dlops.views import dtype_code, dtype_name
+from dlops.views import FLOAT_TYPES, dtype_code, dtype_name
 
 Fields = dict[str, Any]  # an int, a float, a str or a tuple of ints; None is left at the default
 
@@ -39,7 +39,10 @@ def integer(name: str, value: Any, bits: int = 64) -> int:
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidValueError(f"{name} is too large for a float; pass a smaller one") from None
 
 
 def flag(name: str, value: Any) -> int:
@@ -65,7 +68,7 @@ def activation(name: str, value: Any) -> int:
 def dtype(name: str, value: Any) -> int | None:
     if value is None:
         return None
-    if dtype_name(value) not in ("float32", "float16", "bfloat16"):
+    if dtype_name(value) not in FLOAT_TYPES:
         raise InvalidTypeError(f"{name} is {dtype_name(value)}; pass float32 or x's own type")
     return dtype_code(dtype_name(value))
 

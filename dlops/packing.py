@@ -16,10 +16,9 @@ def pack_weight(weight: Array, *, weight_layout: str | None = None) -> Array:
     """
     adapter = adapter_for(type(weight))
     view = adapter.outline(COPY, 0, weight)
-    layout = shapes.conv_layouts(len(view.shape), len(view.shape), None, weight_layout)[1]
-    if len(view.shape) < 3 or not len(layout) == len(set(layout) & set("GOIDHW")) == len(
-        view.shape
-    ):
+    ndim = len(view.shape)
+    layout = shapes.conv_layouts(ndim, ndim, None, weight_layout)[1]
+    if not len(layout) == len(set(layout) & set("GOIDHW")) == ndim:
         raise InvalidValueError(
             f"pack_weight: weight has the shape {view.shape}, which weight_layout "
             f"{weight_layout or 'OIHW'!r} does not describe; name each axis once"

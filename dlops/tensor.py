@@ -105,10 +105,11 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> "Tensor":
         """A view with its axes permuted, as NumPy's."""
-        order = options.integers("axes", axes[0] if len(axes) == 1 and self.ndim > 1 else axes)
-        order = order or tuple(reversed(range(self.ndim)))
+        given = options.integers("axes", axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes)
+        order = [axis + self.ndim if axis < 0 else axis for axis in given]
+        order = order or list(reversed(range(self.ndim)))
         if sorted(order) != list(range(self.ndim)):
-            raise InvalidValueError(f"transpose: {order} is no permutation of {self.ndim} axes")
+            raise InvalidValueError(f"transpose: {given} is no permutation of {self.ndim} axes")
         return self.as_strided([self.shape[a] for a in order], [self.strides[a] for a in order])
 
     def __getitem__(self, key: Any) -> "Tensor":

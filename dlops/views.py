@@ -10,6 +10,7 @@ from dlops.errors import InvalidTypeError, InvalidValueError
 
 CPU, CUDA, ROCM = 1, 2, 10
 READ_ONLY = 1
+FLOAT_TYPES = ("float32", "float16", "bfloat16")  # that the ops compute on
 
 Device = tuple[int, int]  # DLPack's device type, and the index
 
@@ -57,7 +58,7 @@ class View(NamedTuple):
 def dtype_name(dtype: object) -> str:
     """The name, such as "float32", of a type as NumPy, torch, CuPy or JAX spells it."""
     text = str(dtype).removeprefix("torch.")
-    if text in ("bfloat16", "float16", "float32") or type(dtype).__module__ == "torch":
+    if text in FLOAT_TYPES or type(dtype).__module__ == "torch":
         return text
     try:
         return np.dtype(dtype).name  # type: ignore[call-overload, no-any-return]

@@ -178,3 +178,17 @@ dlops.conv1d(*[np.ones((1, 1, 1), np.float32)] * 2)
 assert not {"torch", "jax", "cupy", "ml_dtypes", "dlops.reference"} & sys.modules.keys()
 assert dlops.reference.conv1d
 """)
+
+
+@pytest.mark.parametrize(
+    ("rank", "options"),
+    [
+        (1, {"layout": "nlk", "weight_layout": "lck", "padding": "SAME", "activation": "ReLU"}),
+        (2, {"weight_layout": "KRSC", "padding": 1, "padding_mode": "Reflect"}),
+        (3, {"layout": "NTHWC", "weight_layout": "KZYXC", "padding": "Valid"}),
+    ],
+)
+def test_the_reference_reads_every_spelling_that_the_op_reads(rank, options):
+    x, weight = np.random.default_rng(0).standard_normal((2, *[3] * (rank + 2)), np.float32)
+    expected = dlops.reference.conv(x, weight, **options)
+    assert np.allclose(dlops.conv(x, weight, **options), expected, atol=1e-5)

@@ -63,6 +63,7 @@ BAD_VALUES = [
     ("group_norm", (X, 4), {"stats": STATS}, r"stats has .* \(2, 4, 2\)"),
     ("group_norm", (X, 2), {"eps": float("nan")}, "eps is nan"),
     ("group_norm", (X, 2), {"eps": -1}, "eps is -1"),
+    ("group_norm", (X, 2), {"eps": 10**400}, "eps is too large"),
     ("group_norm", (X, 2), {"padding": "same"}, "for convolutions"),
     ("rms_norm", (X[:, :, :0],), {"padding": 1, "padding_mode": "replicate"}, "empty H axis"),
     ("merge_stats", ([STATS, STATS[:1]], [1, 1]), {}, r"parts\[1\] has the shape"),

@@ -48,6 +48,8 @@ def test_slicing_agrees_with_numpy():
         assert np.array_equal(tensor[tuple(key)].numpy(), CUBE[tuple(key)]), key
     assert np.array_equal(tensor.transpose(1, 2, 0), CUBE.transpose(1, 2, 0))
     assert np.array_equal(tensor.transpose(), CUBE.T)
+    assert np.array_equal(tensor.transpose((0, -1, 1)), CUBE.transpose((0, -1, 1)))
+    assert np.array_equal(tensor[0, 0].transpose((0,)), CUBE[0, 0])
 
 
 @pytest.mark.parametrize(

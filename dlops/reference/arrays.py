@@ -11,8 +11,8 @@ Array = NDArray[np.float64]
 Results = TypeVar("Results", bound=Array | tuple[Array, ...])
 
 # A layout's letters, renamed so that images and weights both read: outer, G, channel, space.
-_IMAGE_LETTERS = str.maketrans("T", "D")
-_WEIGHT_LETTERS = str.maketrans("OKITZYX", "NNCDDHW")
+_IMAGE_LETTERS = str.maketrans("KTL", "CDW")
+_WEIGHT_LETTERS = str.maketrans("OKITZYRXSL", "NNCDDHHWWW")
 _SPACE = "DHW"
 
 

@@ -15,6 +15,7 @@ from .pointwise import (
     Pairs,
     PerAxis,
     activate,
+    is_word,
     pad,
     pad_after_history,
     pairs_of,
@@ -62,7 +63,7 @@ class _Filter:
         return [(taps - 1) * d + 1 for taps, d in zip(self.shape[2:], self.dilation, strict=True)]
 
     def pairs(self, padding: Padding, sizes: Sequence[int]) -> Pairs:
-        if not (isinstance(padding, str) and padding == "same"):
+        if not is_word(padding, "same"):
             return pairs_of(padding, len(sizes))
         totals = [
             max((-(-size // step) - 1) * step + span - size, 0)

@@ -206,7 +206,7 @@ def softmax(
     with np.errstate(invalid="ignore"):
         weights = np.exp(scale * (norm.x - norm.x.max(1, keepdims=True, initial=-np.inf)))
         result = weights / weights.sum(1, keepdims=True)
-    return deliver(norm.padded(result, 0, "zeros", None), **call)
+    return deliver(norm.image(result), **call)
 
 
 def rms_norm_backward(

@@ -39,12 +39,14 @@ def _gate(z: Array, activation: str) -> tuple[Array, Array]:
 def activate(z: Array, activation: str | None) -> Array:
     if activation is None:
         return z
+    activation = activation.lower()
     return np.maximum(z, 0.0) if activation == "relu" else z * _gate(z, activation)[0]
 
 
 def activate_backward(dy: Array, z: Array, activation: str | None) -> Array:
     if activation is None:
         return dy
+    activation = activation.lower()
     if activation == "relu":
         return np.where(z <= 0, 0.0, dy)
     gate, slope = _gate(z, activation)
@@ -56,8 +58,12 @@ def per_axis(value: Any, spatial: int) -> list[Any]:
     return values * spatial if len(values) == 1 else values
 
 
+def is_word(padding: Padding, word: str) -> bool:
+    return isinstance(padding, str) and padding.lower() == word
+
+
 def pairs_of(padding: Padding, spatial: int) -> Pairs:
-    entries = per_axis(0 if isinstance(padding, str) and padding == "valid" else padding, spatial)
+    entries = per_axis(0 if is_word(padding, "valid") else padding, spatial)
     return [(int(before), int(after)) for before, after in (per_axis(e, 2) for e in entries)]
 
 
@@ -66,7 +72,7 @@ def pad(image: Array, pairs: Pairs, mode: PaddingMode = "zeros") -> Array:
     for axis, (pair, name) in enumerate(zip(pairs, modes, strict=True), start=2):
         if any(pair):
             widths = [pair if other == axis else (0, 0) for other in range(image.ndim)]
-            image = np.pad(image, widths, _NUMPY_MODES[name])
+            image = np.pad(image, widths, _NUMPY_MODES[name.lower()])
     return image
 
 
