@@ -55,14 +55,14 @@ def explain(op: OpLike, *args: Any, arch: str | None = None, **kwargs: Any) -> E
         arch: Plans for this target, such as "gfx1200", in place of the tensors' device.
     """
     problem = problem_of(record(op, *args, **kwargs), arch)
-    return _from_json(Explanation, json.loads(_core.describe(*problem)))  # type: ignore[no-any-return]
+    return Explanation(**json.loads(_core.describe(*problem)))
 
 
 def candidates(op: OpLike, *args: Any, arch: str | None = None, **kwargs: Any) -> list[Candidate]:
     """Each kernel for the call's op and type with its estimate, fastest first, or with its reason
     to decline. Takes the arguments of `explain`."""
     problem = problem_of(record(op, *args, **kwargs), arch)
-    return [_from_json(Candidate, entry) for entry in json.loads(_core.candidates(*problem))]
+    return [Candidate(**entry) for entry in json.loads(_core.candidates(*problem))]
 
 
 def kernels(op: OpLike | None = None, arch: str | None = None) -> list[Kernel]:
@@ -70,7 +70,7 @@ def kernels(op: OpLike | None = None, arch: str | None = None) -> list[Kernel]:
     name = None if op is None else options.text("op", getattr(op, "__name__", op))
     kind = OPS[name].kind if name in OPS else name
     entries = json.loads(_core.kernels(kind, options.text("arch", arch)))
-    return [_from_json(Kernel, entry) for entry in entries]
+    return [Kernel(**entry) for entry in entries]
 
 
 def info() -> dict[str, Any]:
@@ -140,7 +140,3 @@ def _given_tensors(call: Call) -> tuple[Any, ...]:
     if call.out is not None and not (isinstance(out, tuple) and len(out) == count):
         raise InvalidTypeError(f"{call.op.name}: out must be a tuple of {count} tensors")
     return (*call.inputs, *out, *[None] * (call.op.result_slots - len(out)))
-
-
-def _from_json(record_type: Any, entry: dict[str, Any]) -> Any:
-    return record_type(**{k: v for k, v in entry.items() if k in record_type.__annotations__})

@@ -10,6 +10,7 @@ from dlops.codegen.elf import Elf
 from dlops.codegen.units import SIMDS_PER_COMPUTE_UNIT
 from dlops.errors import UnsupportedError
 from dlops.kernelsets import TARGETS, Target
+from dlops.kernelsets.declare import ceil_div, round_up
 from dlops.kernelsets.targets import RDNA
 
 _NVIDIA_REGISTERS, _NVIDIA_STACK = 0x2F, 0x12
@@ -80,7 +81,7 @@ def _waves_by_registers(target: Target, vgprs: int) -> int:
     family = target.family
     granule = target.registers_per_lane // 64 if family in RDNA else 8
     slots = family.threads_per_unit // family.wave_size // SIMDS_PER_COMPUTE_UNIT
-    return min(slots, target.registers_per_lane // (-(-max(vgprs, 1) // granule) * granule))
+    return min(slots, target.registers_per_lane // round_up(max(vgprs, 1), granule))
 
 
 def _occupancy(target: Target, threads: int, lds_bytes: int, by_registers: int) -> int:
@@ -88,4 +89,4 @@ def _occupancy(target: Target, threads: int, lds_bytes: int, by_registers: int) 
     waves = threads // family.wave_size
     lds = lds_bytes + (_NVIDIA_RESERVED_LDS if family.vendor == "nvidia" else 0)
     blocks = min(by_registers * SIMDS_PER_COMPUTE_UNIT // waves, family.lds_per_unit // max(lds, 1))
-    return -(-blocks * waves // SIMDS_PER_COMPUTE_UNIT)
+    return ceil_div(blocks * waves, SIMDS_PER_COMPUTE_UNIT)

@@ -16,6 +16,7 @@ from ..bench.options import SECTIONS, Options
 from ..bench.results import DLOPS, Report, Row, Timing
 from ..bench.targets import outcomes, suite_speedups
 from ..bench.workloads import DIRECTIONS
+from .devices import add_device_argument
 from .output import format_bytes, format_figure, format_seconds, print_json, print_table
 
 _LINE = "{:<45} {:>10} {:>10} {:>10} {:>8} {:>8} {:>8} {:>10}  {}"
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "sections:\n" + "\n".join(f"  {n:<21}{text}" for n, text in SECTIONS.items())
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help="default: all with a target on the device")
-    add("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else the CPU)")
+    add_device_argument(parser)
     add("--rows", nargs="+", default=[], metavar="PATTERN", help="resnet, resnet/stem, '*rgb'")
     add("--directions", nargs="+", choices=DIRECTIONS, default=DIRECTIONS)
     add("--budget", type=float, default=30, metavar="MS", help="samples for each time (default 30)")

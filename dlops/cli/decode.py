@@ -18,8 +18,9 @@ import numpy as np
 
 import dlops
 
-from .devices import choose_device
+from .devices import add_device_argument, choose_device
 from .output import format_seconds, print_json
+from .problem import add_dtype_argument
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30}
 _LATENT_NAMES = ("latent_tensor", "latents", "latent", "samples")
@@ -30,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("latent", type=Path, help="a .npy file, or a .safetensors or ComfyUI .latent file")
     add("--vae", type=Path, required=True, help="a diffusers folder or a .safetensors file")
     add("-o", "--output", type=Path, required=True, help="a .png, or a folder for several pictures")
-    add("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else the CPU)")
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU")
+    add_device_argument(parser)
+    add_dtype_argument(parser, None, "default: bf16 on a GPU, fp32 on the CPU")
     add("--memory-budget", metavar="BYTES", help="such as 512M or 1.5G; for pictures")
     add("--scale", type=float, default=1.0, help="decode latent / SCALE + SHIFT")
     add("--shift", type=float, default=0.0)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .devices import Device, choose_device
+from .devices import Device, add_device_argument, choose_device
 from .output import format_seconds, print_json, print_table
 from .problem import add_dtype_argument
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("image", nargs="?", type=Path, help="default: the cat that scikit-image ships")
     add("--weights", type=Path, metavar="FILE", help="timm's resnet18, as a local safetensors file")
-    add("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else cpu)")
+    add_device_argument(parser)
     add_dtype_argument(parser, None, "default: fp16 on a GPU, fp32 on the CPU")
 
 

@@ -1,5 +1,6 @@
 """The devices of this machine, as the commands name them."""
 
+import argparse
 from dataclasses import dataclass
 
 import dlops
@@ -24,6 +25,10 @@ def present_devices() -> list[Device]:
         for gpu in runtime["devices"]
     ]
     return [*gpus, Device("cpu", f"{info['cpu']['isa']}, {info['cpu']['threads']} threads", "cpu")]
+
+
+def add_device_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else cpu)")
 
 
 def choose_device(wanted: str | None) -> Device:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import dlops
 
-from .devices import Device, choose_device, present_devices
+from .devices import Device, add_device_argument, choose_device, present_devices
 from .output import format_figure, format_seconds, print_json, print_table
 from .problem import Problem, add_problem_arguments, declare_kernel_sets, problems_from
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_problem_arguments(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--arch", type=str.lower, help="a target such as gfx1201, present or not")
-    where.add_argument("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else cpu)")
+    add_device_argument(where)
 
 
 def compare(

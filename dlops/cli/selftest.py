@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import dlops
 
 from . import info
-from .devices import choose_device
+from .devices import add_device_argument, choose_device
 from .output import print_json, print_table
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _RELEVANT_VARIABLES = ("DLOPS_", "HSA_", "HIP_", "ROCR_", "GPU_ENABLE_", "CUDA_V
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as rocm:1; the default is the first GPU")
+    add_device_argument(parser)
     parser.add_argument("--kernels", default="*", help="a pattern of names, such as 'norm_*'")
     parser.add_argument(
         "--verbose", action="store_true", help="name each kernel before it runs, to find a crash"

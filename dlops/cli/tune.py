@@ -14,14 +14,14 @@ from typing import Any
 
 import dlops
 
-from .devices import Device, choose_device
+from .devices import Device, add_device_argument, choose_device
 from .output import format_seconds, print_json, print_table
 from .problem import Problem, add_problem_arguments, declare_kernel_sets, problems_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_problem_arguments(parser)
-    parser.add_argument("--device", help="cpu, cuda:N or rocm:N (default: the first GPU, else cpu)")
+    add_device_argument(parser)
     parser.add_argument("--file", default="dlops-tuning.txt", help="default %(default)s")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..kernelsets import Config, Entry, Family, KernelSet
-from ..kernelsets.declare import SHORT_DTYPE
+from ..kernelsets.declare import SHORT_DTYPE, ceil_div
 
 SIMDS_PER_COMPUTE_UNIT = 4
 
@@ -66,7 +66,7 @@ class Unit:
         for entry in instance.entries:
             symbol = instance.symbol(entry)
             waves = entry.min_blocks * entry.threads // self.family.wave_size
-            waves_per_simd = -(-waves // SIMDS_PER_COMPUTE_UNIT)
+            waves_per_simd = ceil_div(waves, SIMDS_PER_COMPUTE_UNIT)
             yield f"using {symbol}_kernel = dlops::{entry.kernel}<{instance.name}>;"
             yield (
                 f"static_assert(sizeof({symbol}_kernel::Shared) <= {max(entry.lds_bytes, 1)}, "

@@ -12,10 +12,19 @@ from .targets import Family
 SHORT_DTYPE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 ALL_DTYPES = tuple(SHORT_DTYPE)
 HALF_DTYPES = ("float16", "bfloat16")
+VECTOR_BYTES = 16  # the widest access of one thread
 
 
 def size_of(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
 
 
 @dataclass(frozen=True)

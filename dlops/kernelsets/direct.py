@@ -4,16 +4,12 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .declare import HALF_DTYPES, Config, Entry, KernelSet
+from .declare import HALF_DTYPES, Config, Entry, KernelSet, ceil_div, round_up
 from .reduce_partials import REDUCE_PARTIALS
 from .targets import CDNA, FAMILIES, NVIDIA, RDNA2, Family
 
 WAVES = 4  # of a matrix kernel's block
 MATRIX_FAMILIES = tuple(family for family in FAMILIES if family is not RDNA2)
-
-
-def _ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
 
 
 def _wide_tile_bytes(rows: int, columns: int, channels: int = 64) -> int:
@@ -163,7 +159,7 @@ class FewInputs(Direct):
         return f"{self.rows}x16"
 
     def stage_bytes(self) -> int:
-        cells = _ceil_div(self._inputs_under(16, 4 * _ceil_div(self.side, 4)), 2 - self.stride % 2)
+        cells = ceil_div(self._inputs_under(16, round_up(self.side, 4)), 2 - self.stride % 2)
         row = 16 * self.depth * cells
         if self.gradient:
             return self._inputs_under(self.rows) * row + _wide_tile_bytes(self.rows, 16)

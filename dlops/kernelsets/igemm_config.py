@@ -4,11 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .declare import Config, Entry, size_of
+from .declare import VECTOR_BYTES, Config, Entry, round_up, size_of
 from .reduce_partials import REDUCE_PARTIALS
 from .targets import CDNA, NVIDIA, RDNA2, Family
 
-VECTOR_BYTES = 16
 MAX_REGISTERS = 256
 
 
@@ -69,7 +68,7 @@ class _Igemm(Config):
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         stages = self.stages * (self.tile_m + self.tile_n) * self.tile_k * size_of(dtype)
-        lds_bytes = -(-max(stages, self._epilogue_bytes(family, dtype)) // 256) * 256
+        lds_bytes = round_up(max(stages, self._epilogue_bytes(family, dtype)), 256)
         return (Entry("conv", self.kernel, self._threads(family), lds_bytes, self.blocks),)
 
     def objection(self, family: Family, dtype: str) -> str | None:

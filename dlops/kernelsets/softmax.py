@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .declare import Config, Entry, KernelSet, size_of
+from .declare import VECTOR_BYTES, Config, Entry, KernelSet, size_of
 from .targets import FAMILIES, Family
 
 
@@ -27,7 +27,7 @@ class Softmax(Config):
         return f"softmax_{self.team}x{self.values}{'' if self.vectors else '_strided'}"
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
-        width = 16 // size_of(dtype) if self.vectors else 1
+        width = VECTOR_BYTES // size_of(dtype) if self.vectors else 1
         return super().knobs(family, dtype) | {"width": width, "threads": self.threads}
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
