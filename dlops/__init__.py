@@ -104,7 +104,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import dlops` is quick and loads no framework.
-_LAZY_MODULES = ("jax", "jit", "reference", "torch", "vae")
+_LAZY_MODULES = ("jax", "jit", "onnx", "reference", "torch", "vae")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -12,7 +12,7 @@ from typing import Any
 from dlops import _core
 from dlops.codegen import declaration
 from dlops.codegen.compilers import CompileError
-from dlops.codegen.declaration import Declared, algorithms
+from dlops.codegen.declaration import Declared
 from dlops.codegen.fatbin import parse_targets
 from dlops.codegen.manifest import CompiledUnit, pack
 from dlops.codegen.on_demand import compilers_for, image_of, user_cache
@@ -21,7 +21,7 @@ from dlops.errors import InvalidValueError
 from dlops.introspection import info
 from dlops.kernelsets import TARGETS, KernelSet, Target, shipped
 
-__all__ = ["CompileError", "Compiled", "algorithms", "compile", "declare", "read"]
+__all__ = ["CompileError", "declare"]
 
 Declaration = str | os.PathLike[str] | Mapping[str, Any] | KernelSet
 Targets = str | Sequence[str] | None
@@ -62,7 +62,7 @@ def declare(
     """Compiles kernel sets and registers them. Returns the names of their kernels.
 
     Args:
-        declarations: Paths of TOML files, tables of knobs as dictionaries, or KernelSet objects.
+        declarations: Paths of TOML files, or tables of knobs as dictionaries.
         targets: Targets, families or vendors; they need not be present. The default is those that a
             declaration names, or else those of the GPUs here.
         compiler: "hiprtc" or "ziglang" for AMD, "nvrtc" or "nvcc" for NVIDIA. The default is the

@@ -6,24 +6,38 @@ Every other fact is a promise: it may come, but may not go.
 """
 
 import argparse
+import ctypes
+import dataclasses
 import importlib
 import inspect
 import re
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
 import dlops
-from dlops import cli
+from dlops import cli, introspection
+from dlops.codegen import declaration
+from dlops.ops.table import OPS
 
 RECORD = Path(__file__).with_suffix(".txt")
-INCLUDE = Path(dlops.__file__).parent / "include/dlops"
-MODULES = ("dlops", "dlops.jit", "dlops.onnx", "dlops.torch", "dlops.vae")
+ROOT, PACKAGE = Path(__file__).resolve().parent.parent, Path(dlops.__file__).parent
+INCLUDE = PACKAGE / "include/dlops"
+MODULES = ("dlops", "dlops.jit", "dlops.onnx", "dlops.reference", "dlops.torch", "dlops.vae")
+# Members that other modules of dlops need, and a variable for tests.
+INTERNAL = {
+    *("allocate", "view"),  # of Tensor
+    *("latent_axes", "latent_channels", "latent_shape"),  # of the decoders
+    "DLOPS_OFFSET_LIMIT",
+}
 
 
 def signature_facts(function):
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         name = parameter.name
+        if name == "self":
+            continue
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             yield "*" if parameter.kind is parameter.VAR_POSITIONAL else "**"
             continue
@@ -36,11 +50,11 @@ def signature_facts(function):
 
 
 def _class_facts(name, kind):
-    fields = getattr(kind, "__dataclass_fields__", ())
-    members = [member for member in dir(kind) if not member.startswith("_")]
+    fields = [field for base in kind.__mro__ for field in inspect.get_annotations(base)]
+    members = [m for m in (*fields, *dir(kind)) if not m.startswith("_") and m not in INTERNAL]
     if issubclass(kind, BaseException):
         members = [f"is {base.__name__}" for base in kind.__mro__[1:-2]]
-    yield name, [*fields, *members]
+    yield name, members
     for member, value in inspect.getmembers(kind, inspect.isfunction):
         if member in (*members, "__call__", "__dlpack__", "__getitem__"):
             yield f"{name}.{member}", list(signature_facts(value))
@@ -56,6 +70,41 @@ def python_facts(module_name):
             yield name, list(signature_facts(value))
 
 
+def result_facts():
+    for kind in (introspection.Explanation, introspection.Candidate, introspection.Kernel):
+        yield from _class_facts(f"a returned {kind.__name__}", kind)
+    info = dlops.info()
+    runtime = [key for key in info["runtimes"][0] if key not in ("library", "error")]
+    yield "the returned info", [*info, *(f"cpu {key}" for key in info["cpu"])]
+    yield "the returned info", [f"runtimes {key}" for key in runtime]
+
+
+def saved_file_facts():
+    """What users keep in files: exported programs, rewritten models and declarations."""
+    operators = importlib.import_module("torch").ops.dlops
+    for op in OPS.values():
+        schema = getattr(operators, op.name).default._schema
+        yield f"torch.ops.dlops.{op.name}", [str(schema).partition(op.name)[2], *op.options]
+
+    domain = importlib.import_module("dlops.onnx.rewriting").DOMAIN
+    source = (ROOT / "bindings/onnx/ops.cpp").read_text()
+    for name, body in re.findall(r"^(\w+)::\1\((.*?)^}", source, re.M | re.S):
+        attributes = re.findall(r'(?:read|attributes\.\w+)\("(\w+)"', body)
+        yield f"{domain}.{name}", attributes + re.findall(r"(activation)_of", body)
+
+    yield "[[kernel_set]]", list(declaration.SETTINGS)
+    for name in ("igemm", "igemm_backward_weight"):
+        knobs = dataclasses.fields(declaration.algorithms()[name])
+        yield f"[[kernel_set]] {name}", [f"{knob.name}={knob.default}" for knob in knobs]
+
+
+def environment_facts():
+    folders = (ROOT / folder for folder in ("bindings", "dlops", "src_cpu"))
+    files = [f for folder in folders for f in folder.rglob("*") if f.suffix in (".cpp", ".py")]
+    names = {name for file in files for name in re.findall(r'"(DLOPS_\w+)"', file.read_text())}
+    yield "the environment", sorted(names - INTERNAL)
+
+
 def command_facts(parser, name="$ dlops"):
     facts, position = [], 0
     for action in parser._actions:
@@ -68,6 +117,8 @@ def command_facts(parser, name="$ dlops"):
         for spelling in spellings:
             facts.append(spelling if action.nargs == 0 else f"{spelling} VALUE")
         facts += [f"{spellings[-1]} {choice}" for choice in action.choices or ()]
+        if action.nargs != 0 and action.default:
+            facts.append(f"{spellings[-1]}={action.default}")
         if action.required and action.nargs != "*":
             facts.append(f"{spellings[-1]}!")
     yield name, facts
@@ -86,6 +137,17 @@ def _evaluate(expressions):
         command = ["cc", f"-I{INCLUDE}", "-xc", "-", "-o", program]
         subprocess.run(command, input=source, text=True, check=True)
         return subprocess.check_output([program], text=True).split()
+
+
+def _default_facts(op, size):
+    """The words that dlops_params_init does not leave zero, after the size."""
+    params = ctypes.create_string_buffer(size)
+    library = ctypes.CDLL(PACKAGE / "lib/libdlops.so")
+    assert library.dlops_params_init(op, params, ctypes.c_size_t(size)) == 0
+    for offset in range(8, size, 8):
+        whole, real = (struct.unpack_from(kind, params, offset)[0] for kind in "qd")
+        if whole:
+            yield f"default {whole if abs(whole) < 2**32 else real} at {offset}"
 
 
 def c_facts():
@@ -110,6 +172,12 @@ def c_facts():
     for (name, fact, _), value in zip(measured, values, strict=True):
         yield name, [fact + value]
 
+    ops = re.findall(r"DLOPS_OP_\w+", header)
+    structs = [f"{op.lower().replace('_op_', '_')}_params" for op in ops]
+    sizes = _evaluate([f"sizeof({name})" for name in structs])
+    for name, op, size in zip(structs, _evaluate(ops), sizes, strict=True):
+        yield name, list(_default_facts(int(op), int(size)))
+
 
 def collect(pairs):
     facts = {}
@@ -120,7 +188,8 @@ def collect(pairs):
 
 def current():
     python = [pair for module in MODULES for pair in python_facts(module)]
-    return collect([*python, *command_facts(cli._parser()), *c_facts()])
+    others = (*result_facts(), *saved_file_facts(), *environment_facts())
+    return collect([*python, *others, *command_facts(cli._parser()), *c_facts()])
 
 
 def recorded():

@@ -15,7 +15,7 @@ from test_runtimes import in_new_process
 import dlops
 from dlops import jit, reference
 from dlops.cli import main
-from dlops.codegen import on_demand
+from dlops.codegen import declaration, on_demand
 from dlops.kernelsets import TARGETS, KernelSet, shipped
 from dlops.kernelsets.igemm_config import matrix_sizes
 
@@ -132,7 +132,7 @@ def test_a_sweep_can_skip_its_impossible_corners():
 def test_random_knobs_are_accepted_or_refused():
     rng, accepted = random.Random(0), 0
     for _ in range(600):
-        name, kind = rng.choice(list(jit.algorithms().items()))
+        name, kind = rng.choice(list(declaration.algorithms().items()))
         knobs = {
             knob: rng.choice(["channels", 0, 1, 1, 2, 3, 8, 32, 64, 256, 65536])
             for knob in rng.sample(list(kind.__dataclass_fields__), 2)

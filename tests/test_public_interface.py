@@ -7,13 +7,22 @@ import pytest
 from public_interface import breaks, signature_facts
 
 
-def test_nothing_recorded_is_broken():
-    """After an addition, or a break that is meant, run `python tests/public_interface.py`."""
+@pytest.fixture(scope="module")
+def current():
     for package in ("torch", "onnx"):
         pytest.importorskip(package)
+    return public_interface.current()
+
+
+def test_nothing_recorded_is_broken(current):
     recorded = public_interface.recorded()
     assert {"dlops.conv", "$ dlops info", "dlops_run", "dlops_tensor"} <= recorded.keys()
-    assert breaks(recorded, public_interface.current()) == []
+    assert breaks(recorded, current) == []
+
+
+def test_everything_public_is_recorded(current):
+    """Otherwise an addition could break later, unnoticed."""
+    assert current == public_interface.recorded(), "run `python tests/public_interface.py`"
 
 
 def test_no_struct_has_padding():

@@ -28,12 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _knobs() -> dict[str, dict[str, int | None]]:
+    from ..codegen.declaration import algorithms
+
     return {
         name: {
             field.name: None if field.default is dataclasses.MISSING else field.default
             for field in dataclasses.fields(kind)
         }
-        for name, kind in dlops.jit.algorithms().items()
+        for name, kind in algorithms().items()
     }
 
 

@@ -21,7 +21,7 @@ from .fatbin import parse_targets
 MAX_FILE_BYTES = 1 << 20
 MAX_CONFIGS = 1024  # of one declaration
 MAX_KNOB = 1 << 16
-_SETTINGS = ("algorithm", "dtypes", "targets", "skip_impossible")
+SETTINGS = ("algorithm", "dtypes", "targets", "skip_impossible")
 _DTYPE_SPELLINGS = {
     spelling: name
     for name, short in SHORT_DTYPE.items()
@@ -76,7 +76,7 @@ def from_table(
     kind = kinds[_one_of("algorithm", given.get("algorithm"), kinds)]
     fields = {field.name: field for field in dataclasses.fields(kind)}
     for key in given:
-        _one_of("a key", key, [*_SETTINGS, *fields])
+        _one_of("a key", key, [*SETTINGS, *fields])
     for name, field in fields.items():
         if name not in given and field.default is dataclasses.MISSING:
             raise InvalidValueError(f"{_name_of(kind)} needs the knob {name}; add it")
