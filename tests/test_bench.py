@@ -91,7 +91,7 @@ def test_every_section_on_the_gpu(capsys):
         ("training", "resnet50", "timm"),
         ("optimized-decode", "*", "diffusers"),
         ("jax-grad", "*3d", "jax"),
-        ("onnx", "decoder", "onnxruntime"),
+        ("onnx", "*", "onnxruntime"),
     ],
 )
 def test_the_frameworks_sections(capsys, monkeypatch, section, rows, package):
@@ -101,6 +101,7 @@ def test_the_frameworks_sections(capsys, monkeypatch, section, rows, package):
     monkeypatch.setitem(models._DECODED_SIDE, "cpu", 32)
     monkeypatch.setattr(models, "_VAE_WIDTHS", (32, 32, 64, 64))
     monkeypatch.setattr(onnx_runtime, "_LATENT_SIDE", 4)
+    monkeypatch.setattr(onnx_runtime, "_RESNET_STAGES", ((8, 2), (12, 1)))
     monkeypatch.setattr(models, "_STEPS_A_SAMPLE", 1)
     if section == "onnx":
         importlib.import_module("onnx_models").library()

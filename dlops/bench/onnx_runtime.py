@@ -12,11 +12,44 @@ from torch import nn
 import dlops
 
 from .machine import Call
-from .models import autoencoder, classifier
+from .models import autoencoder
 from .results import DLOPS, Row, Timing
 from .session import Session
 
 _LATENT_SIDE, _IMAGE_SIDE = 32, 224
+_RESNET_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
+
+
+def _conv_norm(inputs: int, outputs: int, taps: int, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, taps, stride, taps // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight)  # the default would let the image fade out of the result
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            *(_conv_norm(inputs, width, 1), nn.ReLU()),
+            *(_conv_norm(width, width, 3, stride), nn.ReLU()),
+            _conv_norm(width, 4 * width, 1),
+        )
+        keeps_shape = inputs == 4 * width
+        self.shortcut = nn.Identity() if keeps_shape else _conv_norm(inputs, 4 * width, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.branch(x) + self.shortcut(x))
+
+
+def _resnet50() -> nn.Module:
+    """Written out, because timm needs torchvision, and many CPU builds of torch have none."""
+    inputs = 64
+    layers = [_conv_norm(3, inputs, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    for stage, (width, blocks) in enumerate(_RESNET_STAGES):
+        for block in range(blocks):
+            layers.append(_Bottleneck(inputs, width, 2 if stage and not block else 1))
+            inputs = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 
 def export(model: nn.Module, x: torch.Tensor, **options: Any) -> Any:
@@ -73,7 +106,7 @@ def exported_models(session: Session) -> None:
         return
     rows = {
         "decoder": ("diffusers", lambda: autoencoder(device).decoder, (4, _LATENT_SIDE)),
-        "resnet50": ("timm", lambda: classifier("resnet50", device), (3, _IMAGE_SIDE)),
+        "resnet50": ("torch", _resnet50, (3, _IMAGE_SIDE)),
     }
     for key, (package, make, (channels, side)) in rows.items():
         if session.wants(f"onnx/{key}") and session.has(package):
