@@ -157,6 +157,9 @@ def test_profile_of_an_absent_gpu_shows_the_selection(monkeypatch, capsys):
     assert main(["profile", "fwd", "--arch", arch]) == 0
     assert "no gfx1201 is present, so nothing ran" in capsys.readouterr().out
 
+    monkeypatch.setattr(dlops, "asarray", None)  # choosing needs no data, which may be gigabytes
+    assert main(["profile", "bwd-data", "--arch", arch, "--channels-first"]) == 0
+
 
 def test_profile_takes_a_driver_line_quoted_or_not(capsys):
     for words in ([LINE + " -F 6"], [*LINE.split(), "-F", "6"]):

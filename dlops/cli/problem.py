@@ -47,18 +47,27 @@ class Problem:
             host = values.reshape(shape)
         return dlops.asarray(host, device=device, dtype=self.shape.dtype)
 
-    def call(self, device: str) -> tuple[Any, tuple[Any, ...]]:
-        """The op and its positional arguments, which hold seeded random data."""
+    def _unwritten(self, shape: tuple[int, ...]) -> Any:
+        """Its pages are never touched, so it takes no memory."""
+        if not self.channels_last:
+            return dlops.empty(shape, self.shape.dtype)
+        tensor = dlops.empty((shape[0], *shape[2:], shape[1]), self.shape.dtype)
+        return tensor.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
+
+    def call(self, device: str | None) -> tuple[Any, tuple[Any, ...]]:
+        """The op and its positional arguments: seeded random data, or none without a device."""
         rng = np.random.default_rng(0)
         shapes = (self.shape.input_shape, self.shape.weight_shape, self.shape.output_shape)
         result_at = (2, 0, 1)[DIRECTIONS.index(self.direction)]
         scale = np.float32(self.depth**-0.25)  # so that the result is near 1
-        tensors = [
-            None
-            if at == result_at
-            else self.tensor(rng.standard_normal(math.prod(s), np.float32) * scale, s, device)
-            for at, s in enumerate(shapes)
-        ]
+
+        def make(shape: tuple[int, ...]) -> Any:
+            if device is None:
+                return self._unwritten(shape)
+            values = rng.standard_normal(math.prod(shape), np.float32) * scale
+            return self.tensor(values, shape, device)
+
+        tensors = [None if at == result_at else make(shape) for at, shape in enumerate(shapes)]
         return self.shape.call(self.direction, *tensors)
 
     def __str__(self) -> str:

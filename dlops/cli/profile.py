@@ -95,7 +95,7 @@ def _measure(
 
 
 def _profile(problem: Problem, device: Device | None, arch: str | None) -> dict[str, Any]:
-    op, arguments = problem.call(device.id if device else "cpu")
+    op, arguments = problem.call(device.id if device else None)
     planned = problem.options | {"arch": None if device else arch}
     candidates = dlops.candidates(op, *arguments, **planned)
     plan = dlops.explain(op, *arguments, **planned)
