@@ -20,6 +20,7 @@ from .fatbin import parse_targets
 
 MAX_FILE_BYTES = 1 << 20
 MAX_CONFIGS = 1024  # of one declaration
+MAX_FILE_CONFIGS = 4096
 MAX_KNOB = 1 << 16
 SETTINGS = ("algorithm", "dtypes", "targets", "skip_impossible")
 _DTYPE_SPELLINGS = {
@@ -57,7 +58,17 @@ def read_toml(path: Path) -> list[Any]:
         raise InvalidValueError(
             f"{path} holds {list(document)}; put each declaration under a [[kernel_set]] line"
         )
-    return _listed(document["kernel_set"])
+    tables = _listed(document["kernel_set"])
+    if sum(map(_combinations, tables)) > MAX_FILE_CONFIGS:
+        raise InvalidValueError(
+            f"{path} has over {MAX_FILE_CONFIGS} combinations of knobs; declare fewer"
+        )
+    return tables
+
+
+def _combinations(table: Any) -> int:
+    knobs = table.items() if isinstance(table, Mapping) else ()
+    return math.prod(len(_listed(values)) for key, values in knobs if key not in _SETTINGS)
 
 
 def from_table(
