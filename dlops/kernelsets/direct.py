@@ -247,10 +247,12 @@ FEW_INPUTS = (
     FewInputs(stride=2),
     FewInputs(depth=3),
     FewInputs(side=7, stride=2, blocks=3),
+    FewInputs(side=4, stride=4, rows=2, blocks=3),
     FewInputs(gradient=True, rows=8),
     FewInputs(gradient=True, stride=2, rows=8, blocks=3),
     FewInputs(gradient=True, depth=3, rows=8, stages=2, blocks=2),
     FewInputs(gradient=True, side=7, stride=2, rows=8, stages=2, blocks=2),
+    FewInputs(gradient=True, side=4, stride=4, stages=2, blocks=3),
 )
 FEW_OUTPUTS = (
     FewOutputs(rows=4, channels=64),

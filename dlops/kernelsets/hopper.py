@@ -8,6 +8,8 @@ from .reduce_partials import REDUCE_PARTIALS
 from .targets import HOPPER, Family
 
 WARPGROUP_THREADS = 128
+# By a tile's channels: the step of its pixels, and the most.
+_PIXEL_RANGES = {64: (32, 512), 96: (128, 256), 128: (16, 256)}
 
 
 def _multiply_source(columns: int) -> str:
@@ -56,8 +58,8 @@ class WgmmaConv(Config):
 
     @property
     def columns(self) -> int:
-        """The pixels of one of the two warpgroups."""
-        return self.tile_pixels * self.tile_channels // 128
+        """Of a multiply: the pixels of one of the two warpgroups, or else the tile's channels."""
+        return 96 if self.tile_channels == 96 else self.tile_pixels * self.tile_channels // 128
 
     def ops(self) -> tuple[str, ...]:
         return ("fused_conv",) if self.emits_stats else ("conv", "conv_backward_data")
@@ -68,7 +70,10 @@ class WgmmaConv(Config):
         return f"wgmma_{self.tile_channels}x{self.tile_pixels}{suffix}"
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
-        return super().knobs(family, dtype) | {"phases": 4 if self.transposed else 1}
+        # One load of weights brings the written channels of a box. A dense axis has at most 64.
+        box_channels = 64 if self.transposed else self.tile_channels // self.cluster
+        derived = {"phases": 4 if self.transposed else 1, "box_channels": box_channels}
+        return super().knobs(family, dtype) | derived
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         threads = (3 + self.normalizes) * WARPGROUP_THREADS
@@ -77,13 +82,13 @@ class WgmmaConv(Config):
         return (conv, merge) if self.emits_stats else (conv,)
 
     def objection(self, family: Family, dtype: str) -> str | None:
-        if self.tile_channels not in (64, 128):
-            return f"tile_channels is {self.tile_channels}; use 64 or 128"
-        step = 16 * 128 // self.tile_channels
-        if self.tile_pixels % step or not 0 < self.columns <= 256:
-            return f"tile_pixels is {self.tile_pixels}; use a multiple of {step} up to {16 * step}"
-        if self.cluster not in (1, self.tile_channels // 64):
-            return f"cluster is {self.cluster}; use 1, or 2 with 128 tile_channels"
+        if self.tile_channels not in _PIXEL_RANGES:
+            return f"tile_channels is {self.tile_channels}; use 64, 96 or 128"
+        step, most = _PIXEL_RANGES[self.tile_channels]
+        if self.tile_pixels % step or not 0 < self.tile_pixels <= most:
+            return f"tile_pixels is {self.tile_pixels}; use a multiple of {step} up to {most}"
+        if self.cluster not in (1, 2 if self.tile_channels > 64 else 1):
+            return f"cluster is {self.cluster}; use 1, or 2 with more than 64 tile_channels"
         if self.emits_stats and (self.tile_channels, self.cluster, self.transposed) != (
             128,
             1,
@@ -143,6 +148,8 @@ _TILES = (
     (128, 192, 2),
     (128, 128, 1),
     (128, 64, 1),
+    (96, 256, 1),
+    (96, 256, 2),
     (64, 448, 1),
     (64, 256, 1),
     (64, 64, 1),

@@ -136,6 +136,7 @@ _CONVS = (
     _Conv("three inputs, 3D", (1, 3, 4, 7, 18), 32, (3, 3, 3)),
     _Conv("three outputs, 3D", (1, 32, 4, 7, 18), 3, (3, 3, 3)),
     _Conv("7x7 stem", (1, 3, 21, 26), 64, (7, 7), {"stride": 2}),
+    _Conv("4x4 patches", (2, 3, 22, 69), 40, (4, 4), {"stride": 4}),
     _Conv("1D, two groups", (2, 48, 37), 32, (5,), {"groups": 2}),
     *(_depthwise((2, 40, 11, 13), (side, side), s) for side in (3, 5, 7) for s in (1, 2)),
     *(_depthwise((1, 24, 4, 7, 9), (3, 3, 3), stride) for stride in (1, 2)),

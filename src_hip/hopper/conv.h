@@ -1,7 +1,5 @@
 // Forward and backward-data convolution on TMA and wgmma.
 //
-// The weights are the multiply's 64-row operand and the pixels its columns, so a tile may hold any
-// multiple of 16 pixels, and the planner picks the one that fills the last wave of tiles.
 // A block is persistent, and its warps have three roles:
 //   warp 0      loads pixels and weights into two rings;
 //   warps 4-11  multiply, and leave the finished tile in shared memory;
@@ -11,6 +9,7 @@
 
 #include "activation.h"
 #include "hopper/conv_norm.h"
+#include "hopper/conv_product.h"
 #include "hopper/conv_store.h"
 
 namespace dlops::hopper {
@@ -22,8 +21,9 @@ struct Conv {
   using Args = typename Block::Args;
   using Shared = typename Block::Shared;
   using Tile = typename Block::Tile;
+  using Product = ConvProduct<Config>;
+  using Sums = typename Product::Sums;
   static constexpr bool kWaitsForStream = true;
-  static constexpr int kColumns = Block::kColumns, kChannelBlocks = Block::kChannelBlocks;
   static constexpr int kCluster = Block::kCluster, kMultiplyWarps = Block::kMultiplyWarps;
 
   static DLOPS_DEVICE void load_weights(const Args& args, const Tile& tile, const Ring& ring,
@@ -35,14 +35,14 @@ struct Conv {
       at[4 - axis] = phase.flipped[axis] ? phase.filter.taps[axis] - 1 - tap[axis] : tap[axis];
     }
     DLOPS_UNROLL
-    for (int own = 0; own < kChannelBlocks / kCluster; ++own) {
-      const u32 block = own + Block::cluster_rank();
-      const int out_channel = tile.first_channel + block * kBlockChannels;
+    for (int own = 0; own < Block::kWeightBoxes / kCluster; ++own) {
+      const u32 box = own + Block::cluster_rank();
+      const int out_channel = tile.first_channel + box * Config::box_channels;
       at[0] =
           (Config::transposed ? out_channel : in_channel) + tile.group * args.weight_group_step[0];
       at[1] =
           (Config::transposed ? in_channel : out_channel) + tile.group * args.weight_group_step[1];
-      const u32 to = ring.data() + block * kBlockBytes;
+      const u32 to = ring.data() + box * Block::kWeightBoxBytes;
       if constexpr (kCluster == 1) {
         load_box(to, &phase.weight, ring.full(), at);
       } else {
@@ -97,12 +97,11 @@ struct Conv {
   };
 
   template <int kSteps>
-  static DLOPS_DEVICE void multiply_blocks(float (&sums)[kColumns / 2], const Phase& phase,
-                                           int taps, u32 warpgroup, Ring& weights, Ring& pixels,
-                                           Held& held) {
-    constexpr int kWeightStep = Config::transposed ? 16 * kRowBytes : 16 * sizeof(T);
-    const u32 weight_offset = kChannelBlocks == 1 ? 0 : warpgroup * kBlockBytes;
-    const u32 pixel_offset = kChannelBlocks == 1 ? warpgroup * kColumns * kRowBytes : 0;
+  static DLOPS_DEVICE void multiply_blocks(Sums& sums, const Phase& phase, int taps, u32 warpgroup,
+                                           Ring& weights, Ring& pixels, Held& held) {
+    const u32 weight_offset = Block::kDividesChannels ? warpgroup * kBlockBytes : 0;
+    const u32 pixel_offset =
+        Block::kDividesChannels ? 0 : warpgroup * Block::kOwnPixels * kRowBytes;
     const u32 tap_bytes = phase.filter.dilation[2] * kRowBytes;
     const int taps_per_load = phase.taps_per_load;
     int tap_in_load = 0;
@@ -110,13 +109,13 @@ struct Conv {
     for (int tap = 0; tap < taps; ++tap) {
       if (tap_in_load == 0) pixels.await_fill();
       weights.await_fill();
-      const u64 a = operand_at(weights.data() + weight_offset);
-      const u64 b = operand_at(pixels.data() + pixel_offset + tap_in_load * tap_bytes);
+      const u64 filters =
+          operand_at(weights.data() + weight_offset, Config::transposed ? kBlockBytes : 16);
+      const u64 inputs = operand_at(pixels.data() + pixel_offset + tap_in_load * tap_bytes);
       begin_multiplies();
       DLOPS_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        Multiply<kColumns>::template run<T, Config::transposed, 0>(
-            sums, a + step * kWeightStep / 16, b + step * sizeof(T));
+        Product::multiply(sums, filters + step * kWeightStep<Config>, inputs + step * kPixelStep);
       }
       commit_multiplies();
       await_multiplies<1>();
@@ -131,38 +130,53 @@ struct Conv {
     }
   }
 
-  static DLOPS_DEVICE void finish_tile(const Args& args, Shared& shared, u32 warpgroup,
-                                       const float (&bias)[2], float (&sums)[kColumns / 2]) {
-    const u32 lane = lane_index();
-    const u32 row =
-        Block::result_address(shared, warpgroup, lane / 16 * 8 + lane % 8,
-                              thread_index() / kWaveSize % kWarpgroupWarps * 2 + lane / 8 % 2);
+  // Calls `visit(address in the results, its eight sums)` for each 16 columns of each product.
+  template <class Visit>
+  static DLOPS_DEVICE void for_parts(u32 results, u32 warp, Sums& sums, const Visit& visit) {
+    DLOPS_UNROLL
+    for (int product = 0; product < Product::kProducts; ++product) {
+      DLOPS_UNROLL
+      for (int part = 0; part < Product::kColumns / 16; ++part) {
+        visit(Product::address(results, warp, product, part), sums[product] + part * 8);
+      }
+    }
+  }
+
+  static DLOPS_DEVICE void finish_tile(const Args& args, u32 results, u32 warp,
+                                       const Product& product, Sums& sums) {
     if (args.bias.data != nullptr) {
       DLOPS_UNROLL
-      for (int index = 0; index < kColumns / 2; ++index) sums[index] += bias[index / 2 % 2];
+      for (int index = 0; index < Product::kColumns / 2; ++index) {
+        const float bias = product.bias_of_sum(index);
+        DLOPS_UNROLL
+        for (auto& own : sums) own[index] += bias;
+      }
     }
     if (args.residual.data != nullptr) {
-      DLOPS_UNROLL
-      for (int part = 0; part < kColumns / 16; ++part) {
+      for_parts(results, warp, sums, [](u32 address, float* part) {
         u32 pairs[4];
-        load_transposed(pairs, row + part * 16 * kRowBytes);
+        load_matrices<Product::kTransposes>(pairs, address);
         DLOPS_UNROLL
         for (int pair = 0; pair < 4; ++pair) {
-          sums[part * 8 + pair * 2] += low_of_pair<T>(pairs[pair]);
-          sums[part * 8 + pair * 2 + 1] += high_of_pair<T>(pairs[pair]);
+          part[pair * 2] += low_of_pair<T>(pairs[pair]);
+          part[pair * 2 + 1] += high_of_pair<T>(pairs[pair]);
         }
-      }
+      });
     }
-    activate_all(args.activation, sums);
     DLOPS_UNROLL
-    for (int part = 0; part < kColumns / 16; ++part) {
+    for (auto& own : sums) activate_all(args.activation, own);
+    for_parts(results, warp, sums, [](u32 address, const float* part) {
       u32 pairs[4];
       DLOPS_UNROLL
-      for (int pair = 0; pair < 4; ++pair) {
-        pairs[pair] = pack_pair<T>(sums[part * 8 + pair * 2], sums[part * 8 + pair * 2 + 1]);
-      }
-      store_transposed(row + part * 16 * kRowBytes, pairs);
-    }
+      for (int pair = 0; pair < 4; ++pair)
+        pairs[pair] = pack_pair<T>(part[pair * 2], part[pair * 2 + 1]);
+      store_matrices<Product::kTransposes>(address, pairs);
+    });
+  }
+
+  static DLOPS_DEVICE void pin_all(Sums& sums) {
+    DLOPS_UNROLL
+    for (auto& own : sums) pin(own);
   }
 
   static DLOPS_DEVICE void multiply(const Args& args, Shared& shared, u32 warp) {
@@ -179,30 +193,26 @@ struct Conv {
       const Filter& filter = tile.phase.filter;
       const int taps =
           (tile.end_depth_tap - tile.first_depth_tap) * filter.taps[1] * filter.taps[2];
-      float bias[2];
-      DLOPS_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int channel =
-            tile.channel_of(warpgroup) + warp % kWarpgroupWarps * 16 + half * 8 + lane_index() / 4;
-        bias[half] = channel_value(
-            args.bias, tile.group * args.out_channels + min_of(channel, args.out_channels - 1),
-            0.f);
-      }
+      const Product product(warp % kWarpgroupWarps, [&](int own) {
+        const int channel = min_of<int>(tile.channel_of(warpgroup) + own, args.out_channels - 1);
+        return channel_value(args.bias, tile.group * args.out_channels + channel, 0.f);
+      });
 
-      float sums[kColumns / 2] = {};
-      pin(sums);
+      Sums sums = {};
+      pin_all(sums);
       Held held;
       multiply_blocks<4>(sums, tile.phase, half_blocks / 2 * taps, warpgroup, weights, pixels,
                          held);
       multiply_blocks<2>(sums, tile.phase, half_blocks % 2 * taps, warpgroup, weights, pixels,
                          held);
       await_multiplies<0>();
-      pin(sums);
+      pin_all(sums);
       held.release();
 
-      wait(shared_address(&shared.results_free), lap);
-      finish_tile(args, shared, warpgroup, bias, sums);
-      arrive(shared_address(&shared.results_full));
+      wait(shared_address(shared.results_free + warpgroup), lap);
+      finish_tile(args, shared_address(shared.results[warpgroup]), warp % kWarpgroupWarps, product,
+                  sums);
+      arrive(shared_address(shared.results_full + warpgroup));
     }
   }
 
@@ -213,8 +223,11 @@ struct Conv {
       init_barrier(shared_address(shared.normalized + thread_index()), kWarpgroupWarps * kWaveSize);
       publish_barriers();
     } else if (thread_index() == kWaveSize) {
-      init_barrier(shared_address(&shared.results_free), Block::kStoreWarps * kWaveSize);
-      init_barrier(shared_address(&shared.results_full), kMultiplyWarps * kWaveSize);
+      for (int warpgroup = 0; warpgroup < Block::kWarpgroups; ++warpgroup) {
+        init_barrier(shared_address(shared.results_free + warpgroup),
+                     Block::kStoreWarps * kWaveSize);
+        init_barrier(shared_address(shared.results_full + warpgroup), kWarpgroupWarps * kWaveSize);
+      }
       if (args.phase[0].filter.taps[0] > 0) {
         prefetch_map(&args.phase[0].x);
         prefetch_map(&args.phase[0].weight);

@@ -5,30 +5,40 @@
 
 namespace dlops::hopper {
 
+// A row of results holds a pixel's 64 channels in eight vectors, swizzled so that no access
+// conflicts.
+DLOPS_DEVICE u32 result_address(u32 results, u32 row, u32 vector) {
+  return results + row * kRowBytes + (vector ^ row % 8) * 16;
+}
+
 template <class Config>
 struct ConvBlock {
   using Args = ConvArgsOf<Config::phases>;
 
   static constexpr int kWarpgroups = 2, kStoreWarps = 3;
   static constexpr int kMultiplyWarps = kWarpgroups * kWarpgroupWarps;
-  static constexpr int kChannelBlocks = Config::tile_channels / kBlockChannels;
-  // The warpgroups divide the tile by channels if it has two blocks of them, else by pixels.
-  static constexpr int kColumns = Config::tile_pixels * kChannelBlocks / kWarpgroups;
-  static constexpr int kWeightStageBytes = kChannelBlocks * kBlockBytes;
-  static constexpr int kResultBytes = kColumns * kRowBytes;
+  // The warpgroups divide the tile by channels if it has two whole blocks of them, else by pixels.
+  static constexpr bool kDividesChannels = Config::tile_channels == kWarpgroups * kBlockChannels;
+  static constexpr int kOwnPixels = Config::tile_pixels / (kDividesChannels ? 1 : kWarpgroups);
+  static constexpr int kOwnBlocks =
+      kDividesChannels ? 1 : ceil_div(Config::tile_channels, kBlockChannels);
+  static constexpr int kResultBytes = kOwnBlocks * kOwnPixels * kRowBytes;
+  static constexpr int kWeightBoxes = ceil_div(Config::tile_channels, Config::box_channels);
+  static constexpr int kWeightBoxBytes = Config::box_channels * kRowBytes;
+  static constexpr int kWeightStageBytes = kWeightBoxes * kWeightBoxBytes;
   static constexpr int kTableChannels = Config::normalizes ? InputNorm::kMostChannels : 0;
   static constexpr int kRingBytes =
       kTileMemoryBytes - kWarpgroups * kResultBytes - kTableChannels * 8;
   static constexpr int kCluster = Config::cluster;
-  static_assert(kColumns % 16 == 0 && kChannelBlocks % kCluster == 0);
+  static_assert(kOwnPixels % 16 == 0 && kWeightBoxes % kCluster == 0);
 
   struct Shared {
-    u8 results[kWarpgroups][kResultBytes];
+    u8 results[kWarpgroups][kResultBytes];  // [block of channels][pixel]
     u8 rings[kRingBytes];
     float scale[kTableChannels + 4], shift[kTableChannels + 4];
     RingBarriers weights, pixels;
     u64 normalized[kMaxStages];  // between `full` and `empty` of the pixels
-    u64 results_free, results_full;
+    u64 results_free[kWarpgroups], results_full[kWarpgroups];
   };
 
   struct Tile {
@@ -37,10 +47,10 @@ struct ConvBlock {
     int first_depth_tap, end_depth_tap;
 
     DLOPS_DEVICE u32 pixel_of(u32 warpgroup) const {
-      return first_pixel + (kChannelBlocks == 1 ? warpgroup * kColumns : 0);
+      return first_pixel + (kDividesChannels ? 0 : warpgroup * kOwnPixels);
     }
     DLOPS_DEVICE u32 channel_of(u32 warpgroup) const {
-      return first_channel + (kChannelBlocks == 1 ? 0 : warpgroup * kBlockChannels);
+      return first_channel + (kDividesChannels ? warpgroup * kBlockChannels : 0);
     }
   };
 
@@ -83,12 +93,6 @@ struct ConvBlock {
     return {full, empty, args.pixel_stages,
             shared_address(shared.rings) + args.weight_stages * kWeightStageBytes,
             args.pixel_stage_bytes};
-  }
-
-  // A pixel's row holds its 64 channels in eight vectors, swizzled so that no access conflicts.
-  static DLOPS_DEVICE u32 result_address(Shared& shared, u32 warpgroup, u32 pixel, u32 vector) {
-    return shared_address(shared.results[warpgroup]) + pixel * kRowBytes +
-           (vector ^ pixel % 8) * 16;
   }
 };
 

@@ -123,7 +123,10 @@ DLOPS_DEVICE void start_copy_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-DLOPS_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Counts as this thread's arrival once the copies that it started are complete.
+DLOPS_DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 
 DLOPS_DEVICE void load_16_bytes(u32 (&word)[4], u32 from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -150,18 +153,34 @@ DLOPS_DEVICE void store_16_bytes(void* global, const u32 (&word)[4]) {
                : "memory");
 }
 
-// Four 8x8 matrices of 16-bit values, each transposed. Lane l addresses row l % 8 of matrix l / 8.
-DLOPS_DEVICE void load_transposed(u32 (&pair)[4], u32 row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pair[0]), "=r"(pair[1]), "=r"(pair[2]), "=r"(pair[3])
-               : "r"(row)
-               : "memory");
+// Four 8x8 matrices of 16-bit values. Lane l addresses row l % 8 of matrix l / 8.
+template <bool kTransposed>
+DLOPS_DEVICE void load_matrices(u32 (&pair)[4], u32 row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pair[0]), "=r"(pair[1]), "=r"(pair[2]), "=r"(pair[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pair[0]), "=r"(pair[1]), "=r"(pair[2]), "=r"(pair[3])
+                 : "r"(row)
+                 : "memory");
+  }
 }
 
-DLOPS_DEVICE void store_transposed(u32 row, const u32 (&pair)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3])
-               : "memory");
+template <bool kTransposed>
+DLOPS_DEVICE void store_matrices(u32 row, const u32 (&pair)[4]) {
+  if constexpr (kTransposed) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3])
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3])
+                 : "memory");
+  }
 }
 
 // ---- Warpgroup multiplies ----

@@ -9,19 +9,22 @@ struct TileShape {
   explicit TileShape(const Instance& instance)
       : channels(instance.knob("tile_channels")),
         pixels(instance.knob("tile_pixels")),
+        box_channels(instance.knob("box_channels")),
         cluster(instance.knob("cluster")),
         transposed(instance.knob("transposed")),
         emits_stats(instance.knob("emits_stats")),
         normalizes(instance.knob("normalizes")) {}
 
-  i64 weight_stage_bytes() const { return channels * kRowBytes; }
+  i64 weight_stage_bytes() const { return round_up(channels, box_channels) * kRowBytes; }
+  i64 result_rows() const { return pixels * ceil_div(channels, kBlockChannels); }
   i64 ring_bytes() const {
     const i64 table = normalizes ? InputNorm::kMostChannels * 2 * sizeof(float) : 0;
-    return kTileMemoryBytes - channels * pixels * i64{sizeof(u16)} - table;
+    return kTileMemoryBytes - result_rows() * kRowBytes - table;
   }
-  int columns() const { return pixels * (channels / kBlockChannels) / 2; }
+  // Of one warpgroup, as columns of 64 rows.
+  int products() const { return pixels * channels / (2 * kBlockChannels); }
 
-  int channels, pixels, cluster;
+  int channels, pixels, box_channels, cluster;
   bool transposed, emits_stats, normalizes;
 };
 
@@ -30,7 +33,8 @@ OutputView in_vectors(const View& view) {
   return {nullptr, stride(kN), stride(kG), {stride(kD), stride(kH), stride(kW)}};
 }
 
-MapSpec weight_map(const Device& device, View weight, int inner, ConvArgs& args, Phase& phase) {
+MapSpec weight_map(const Device& device, View weight, const TileShape& tile, ConvArgs& args,
+                   Phase& phase) {
   for (int spatial = 0; spatial < 3; ++spatial) {
     const int axis = kD + spatial;
     phase.flipped[spatial] = weight.stride[axis] < 0;
@@ -38,7 +42,7 @@ MapSpec weight_map(const Device& device, View weight, int inner, ConvArgs& args,
       weight = weight.slice(axis, weight.shape[axis] - 1, weight.shape[axis], -1);
     }
   }
-  const int outer = kK + kC - inner;
+  const int inner = tile.transposed ? kK : kC, outer = kK + kC - inner;
   const std::array<i64, 2> steps = *group_steps(weight, inner);
   std::ranges::copy(steps, args.weight_group_step);
   const auto along = [&](int axis, i64 group_step = 0) {
@@ -46,7 +50,8 @@ MapSpec weight_map(const Device& device, View weight, int inner, ConvArgs& args,
   };
   return MapSpec::boxes(
       device, weight.buffer,
-      {along(inner, steps[0]), along(outer, steps[1]), along(kW), along(kH), along(kD)});
+      {along(inner, steps[0]), along(outer, steps[1]), along(kW), along(kH), along(kD)},
+      tile.box_channels);
 }
 
 // The depth taps that meet the input, on average over the output's frames.
@@ -81,7 +86,7 @@ bool size_rings(const TileShape& tile, i64 pixel_stage_bytes, int taps_per_load,
 double tile_cycles(const TileShape& tile, const ConvForward& conv, const ConvArgs& args,
                    const Phase& phase) {
   constexpr double kIssueCycles = 230, kLoadLatency = 1100, kNormalizingCost = 1.65;
-  const double columns = tile.columns();
+  const double columns = tile.products();
   const double bytes = line_overfetch(conv.x) * (1.0 * phase.load_bytes / phase.taps_per_load +
                                                  tile.weight_stage_bytes() / tile.cluster);
   const double lead =
@@ -91,7 +96,7 @@ double tile_cycles(const TileShape& tile, const ConvForward& conv, const ConvArg
   const double per_tap = half_blocks / 2 * step_cycles(std::max(4 * columns, least), bytes) +
                          half_blocks % 2 * step_cycles(std::max(2 * columns, least), 0.75 * bytes);
   const double taps = mean_depth_taps(conv) * phase.filter.taps[1] * phase.filter.taps[2];
-  const double epilogue = 150 + 2 * columns, store = 12 * columns;
+  const double epilogue = 150 + 2 * columns, store = 600 + 6 * tile.result_rows();
   return std::max(taps * per_tap * (tile.normalizes ? kNormalizingCost : 1) + epilogue, store);
 }
 
@@ -142,7 +147,7 @@ std::optional<ConvLaunch> plan_launch(std::span<const ConvForward> convs, bool r
     launch.memory_bytes += conv.out.bytes();
     if (!has_taps) continue;
     memory.x = MapSpec::im2col(device, conv.x, phase.walk, tile.pixels + walk->halo);
-    memory.weight = weight_map(device, conv.weight, tile.transposed ? kK : kC, args, phase);
+    memory.weight = weight_map(device, conv.weight, tile, args, phase);
     if (!memory.x->encodable() || !memory.weight->encodable()) return {};
   }
   if (!size_rings(tile, round_up(largest_load, 1024), most_taps_per_load, args)) return {};
@@ -161,7 +166,7 @@ std::optional<ConvLaunch> plan_launch(std::span<const ConvForward> convs, bool r
     waves = waves_so_far;
   }
   // Nothing hides the last tile's stores, or the start of a cluster.
-  launch.cycles += 20 * tile.columns() + (tile.cluster > 1 ? 4000 : 0);
+  launch.cycles += 10 * tile.result_rows() + (tile.cluster > 1 ? 4000 : 0);
   launch.cycles *= clock_factor(tiles, waves * (device.compute_units / tile.cluster));
   return launch;
 }

@@ -32,10 +32,11 @@ void MapSpec::set_axis(int axis, i64 extent, i64 stride) {
 }
 
 MapSpec MapSpec::boxes(const Device& device, Buffer buffer,
-                       const std::array<std::pair<i64, i64>, 5>& axes) {
+                       const std::array<std::pair<i64, i64>, 5>& axes, int rows) {
   MapSpec spec;
   spec.encoder_ = driver_function(device, "cuTensorMapEncodeTiled");
   spec.buffer_ = buffer;
+  spec.box_[1] = rows;
   for (const auto& [extent, stride] : axes) spec.set_axis(spec.rank_++, extent, stride);
   return spec;
 }
@@ -71,11 +72,10 @@ bool MapSpec::encodable() const {
 }
 
 void MapSpec::encode(TensorMap& map, const RunContext& context) const {
-  static constexpr u32 kBox[5] = {kBlockChannels, kBlockChannels, 1, 1, 1};
   void* const address = context.address(buffer_);
   const int status = pixels_ == 0
                          ? reinterpret_cast<EncodeTiled*>(encoder_)(
-                               &map, kUint16, rank_, address, extent_, stride_bytes_ + 1, kBox,
+                               &map, kUint16, rank_, address, extent_, stride_bytes_ + 1, box_,
                                step_, kNoInterleave, kSwizzle128, kPromote128, kFillZeros)
                          : reinterpret_cast<EncodeIm2col*>(encoder_)(
                                &map, kUint16, rank_, address, extent_, stride_bytes_ + 1, lower_,

@@ -11,9 +11,10 @@ inline constexpr int kVector = kVectorBytes / sizeof(u16);
 // All of a tensor map but its address. Arrays are innermost first.
 class MapSpec {
  public:
-  // Boxes of 64 x 64 elements, over axes given as (extent, stride in elements). The first is dense.
+  // Boxes of 64 x `rows` elements, over axes given as (extent, stride in elements). The first is
+  // dense.
   static MapSpec boxes(const Device& device, Buffer buffer,
-                       const std::array<std::pair<i64, i64>, 5>& axes);
+                       const std::array<std::pair<i64, i64>, 5>& axes, int rows);
 
   // Runs of `pixels` pixels of 64 channels, in the order of `walk`.
   static MapSpec im2col(const Device& device, const View& image, const Walk& walk, i64 pixels);
@@ -32,6 +33,7 @@ class MapSpec {
   i64 stride_bytes_[5] = {};
   u32 step_[5] = {1, 1, 1, 1, 1};
   int lower_[3] = {}, upper_[3] = {};
+  u32 box_[5] = {kBlockChannels, 1, 1, 1, 1};
   u32 pixels_ = 0;  // zero for a map of boxes
 };
 
