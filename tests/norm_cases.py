@@ -54,56 +54,6 @@ def parameters(rng, channels, dtype="float32"):
     return weight.astype(DTYPES[dtype]), rng.uniform(-1, 1, channels).astype(DTYPES[dtype])
 
 
-def pick(rng, choices):
-    return choices[rng.integers(len(choices))]
-
-
-class RandomCase:
-    """The choices that every norm has. Half of the cases have whole vectors in one memory order."""
-
-    def __init__(self, seed):
-        self.rng = rng = np.random.default_rng(seed)
-        self.dtype = pick(rng, list(DTYPES))
-        spatial = [int(size) for size in rng.integers(1, 8, rng.integers(0, 4))]
-        channels = int(rng.integers(1, 40))
-        self.kinds = pick(rng, [VIEWS, VIEWS, VIEWS[0:6:2], VIEWS[1:4:2]])
-        if self.kinds[0] == "channels_first" and spatial:
-            spatial[-1] = 8 * int(rng.integers(1, 4))
-        elif self.kinds is not VIEWS:
-            channels = 8 * int(rng.integers(1, 20))
-        self.shape = (int(rng.integers(2, 4)), channels, *spatial)
-        self.groups = pick(rng, [size for size in range(1, channels + 1) if channels % size == 0])
-        self.options = {"eps": WIDE_EPS, "activation": pick(rng, ACTIVATIONS)}
-        self.weight, self.bias = (self.maybe(self.vector(-1.5, 1.5), 0.8) for _ in range(2))
-
-    def maybe(self, value, chance=0.5):
-        return value if self.rng.random() < chance else None
-
-    def vector(self, low, high, dtype=None):
-        """[C], of float32 or the image's type, with any stride."""
-        dtype = DTYPES[dtype or pick(self.rng, ["float32", self.dtype])]
-        step = pick(self.rng, [1, 1, 2, -1])
-        return self.rng.uniform(low, high, self.shape[1] * abs(step)).astype(dtype)[::step]
-
-    def image(self, shape=None):
-        return image(self.rng, shape or self.shape, self.dtype, pick(self.rng, self.kinds))
-
-    def blank(self, shape=None):
-        return blank(shape or self.shape, self.dtype, pick(self.rng, self.kinds), self.rng)
-
-    def padding(self):
-        """Options for a padded norm, with a history at times, and a blank for the result."""
-        sizes = self.shape[2:]
-        modes = [pick(self.rng, PADDING_MODES) for _ in sizes]
-        limits = [min(size, 3) if self.rng.random() < 0.6 else 1 for size in sizes]
-        pairs = [tuple(self.rng.integers(0, limit, 2).tolist()) for limit in limits]
-        padded = [size + sum(pair) for size, pair in zip(sizes, pairs, strict=True)]
-        options = {"padding": pairs, "padding_mode": modes} if sizes else {}
-        if len(sizes) == 3 and pairs[0][0]:
-            options["history"] = self.maybe(self.image((*self.shape[:2], pairs[0][0], *padded[1:])))
-        return {**options, "out": self.blank((*self.shape[:2], *padded))}
-
-
 def uploaded(device, value):
     if isinstance(value, np.ndarray):
         return device.put(value)

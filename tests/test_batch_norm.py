@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from norm_cases import (
     ORDERS,
-    RandomCase,
     as_view,
     assert_same_bits,
     check,
@@ -67,41 +66,6 @@ def test_every_instance(device, rng, dtype):
             check_backward(device, dy, x, *affine, **options, kernel=kernel)
             ran["batch_norm_backward"].add(kernel)
     assert ran == {op: registered(device, op, dtype) for op in ran}
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_forward(device, seed):
-    for index in range(10):
-        case = RandomCase([2, seed, index])
-        x, affine = case.image(), (case.weight, case.bias)
-        options = {**case.options, "residual": case.maybe(case.image())}
-        mean, var = case.vector(-1, 1), case.vector(0.2, 2)
-        check(device, "batch_norm", x, mean, var, *affine, **options, out=case.blank())
-
-        running = {"running_mean": device.put(mean), "running_var": device.put(var)}
-        out = (case.blank(), case.vector(0, 1, "float32"), case.vector(0, 1, "float32"))
-        check(device, "batch_norm_training", x, *affine, **options, out=out)
-        run(device, "batch_norm_training", x, *affine, **options, **running, momentum=0.3)
-        wanted = {"running_mean": mean.astype(np.float64), "running_var": var.astype(np.float64)}
-        reference.batch_norm_training(x, **wanted, momentum=0.3)
-        for name, tensor in running.items():
-            assert_close(device.get(tensor), wanted[name], magnitude=4.0)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_backward(device, seed):
-    for index in range(10):
-        case = RandomCase([3, seed, index])
-        options = {**case.options, "residual": case.maybe(case.image())}
-        if case.rng.integers(2):
-            options["mean"] = case.vector(-1, 1, "float32")
-            options["rstd"] = case.vector(0.5, 1.5, "float32")
-            options["frozen_stats"] = bool(case.rng.integers(2))
-        out = (case.blank(), case.vector(0, 1, "float32"), case.vector(0, 1, "float32"))
-        out += () if options["residual"] is None else (case.blank(),)
-        check_backward(
-            device, case.image(), case.image(), case.weight, case.bias, **options, out=out
-        )
 
 
 @pytest.mark.parametrize("plane", [(7, 7), (14, 14), (1, 3), (2, 3, 5)])

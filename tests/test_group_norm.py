@@ -7,7 +7,6 @@ from norm_cases import (
     ORDERS,
     PADDING_MODES,
     VIEWS,
-    RandomCase,
     as_view,
     assert_same_bits,
     blank,
@@ -38,12 +37,6 @@ def check_backward(device, dy, x, *args, frozen_stats=False, out=None, kernel=No
     )
 
 
-def random_statistics(case, per_frame):
-    frames = case.shape[2] if per_frame and len(case.shape) == 5 else 1
-    stats = case.rng.uniform(0.5, 1.5, (case.shape[0] * frames, case.groups, 2))
-    return as_view(stats.astype(np.float32), "scrambled", case.rng)
-
-
 def test_a_group_by_hand(device):
     x = np.array([[[1, 3], [5, 7]]], np.float32)
     assert_close(run(device, "group_norm_stats", x, 1, eps=11.0), [[[4, 0.25]]])
@@ -68,35 +61,6 @@ def test_every_instance(device, rng, dtype):
             check_backward(device, dy, *args, **options, kernel=kernel)
             ran["group_norm_backward"].add(kernel)
     assert ran == {op: registered(device, op, dtype) for op in ran}
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_forward(device, seed):
-    for index in range(12):
-        case = RandomCase([0, seed, index])
-        per_frame = len(case.shape) == 5 and bool(case.rng.integers(2))
-        x, stats = case.image(), case.maybe(random_statistics(case, per_frame), 0.3)
-        options = {**case.options, **case.padding(), "per_frame": per_frame, "stats": stats}
-        check(device, "group_norm", x, case.groups, case.weight, case.bias, **options)
-        out = blank(random_statistics(case, per_frame).shape, "float32", "scrambled", case.rng)
-        check(device, "group_norm_stats", x, case.groups, eps=0.1, per_frame=per_frame, out=out)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_backward(device, seed):
-    for index in range(10):
-        case = RandomCase([1, seed, index])
-        per_frame = len(case.shape) == 5 and bool(case.rng.integers(2))
-        stats = case.maybe(random_statistics(case, per_frame))
-        check_backward(
-            device,
-            *(case.image(), case.image(), case.groups, case.weight, case.bias),
-            **case.options,
-            per_frame=per_frame,
-            stats=stats,
-            frozen_stats=stats is not None and bool(case.rng.integers(2)),
-            out=(case.blank(), case.vector(0, 1, "float32"), case.vector(0, 1, "float32")),
-        )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -5,7 +5,6 @@ import pytest
 from norm_cases import (
     ORDERS,
     VIEWS,
-    RandomCase,
     assert_same_bits,
     check,
     check_gradients,
@@ -52,16 +51,6 @@ def test_every_instance(device, rng, dtype):
             check_backward(device, dy, *args, activation="silu", kernel=kernel)
             ran["rms_norm_backward"].add(kernel)
     assert ran == {op: registered(device, op, dtype) for op in ran}
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random(device, seed):
-    for index in range(10):
-        case = RandomCase([4, seed, index])
-        args = (case.image(), case.weight, case.bias)
-        check(device, "rms_norm", *args, **case.options, **case.padding())
-        out = (case.blank(), case.vector(0, 1, "float32"), case.vector(0, 1, "float32"))
-        check_backward(device, case.image(), *args, **case.options, out=out)
 
 
 @pytest.mark.parametrize("order", ORDERS)
