@@ -68,7 +68,7 @@ def read_toml(path: Path) -> list[Any]:
 
 def _combinations(table: Any) -> int:
     knobs = table.items() if isinstance(table, Mapping) else ()
-    return math.prod(len(_listed(values)) for key, values in knobs if key not in _SETTINGS)
+    return math.prod(len(_listed(values)) for key, values in knobs if key not in SETTINGS)
 
 
 def from_table(
