@@ -54,7 +54,7 @@ def test_every_instance(device, rng, dtype):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("channels", [3, 192, 384, 1027, 4104])
+@pytest.mark.parametrize("channels", [3, 8, 24, 136, 192, 384, 1024, 1027, 1032, 4104])
 def test_widths(device, rng, order, channels):
     x, dy = (image(rng, (1, channels, 3, 7), "bfloat16", order) for _ in range(2))
     args = (x, *parameters(rng, channels))

@@ -118,7 +118,7 @@ class NormBackwardConfig(TiledNormConfig):
 class RmsNormConfig(TiledNormConfig):
     algorithm = "rms_norm"
     header = "norm/rms.h"
-    accesses = (Access.CHANNELS, Access.STRIDED)
+    accesses: ClassVar[tuple[Access, ...]] = (Access.STRIDED,)
 
     def ops(self) -> tuple[str, ...]:
         return (self.algorithm,)
@@ -131,8 +131,28 @@ class RmsNormConfig(TiledNormConfig):
 
 
 @dataclass(frozen=True)
+class RmsInWaveConfig(RmsNormConfig):
+    header = "norm/rms_wave.h"
+    accesses = (Access.CHANNELS,)
+
+    unroll: int = 2
+    tiles: int = 4  # the most vectors of a pixel that a lane holds
+    columns: int = 32  # the most lanes that share a pixel
+
+    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
+        lds_bytes = 8 * self.tiles * self.columns * self.elements(dtype)
+        return (self.pass_entry("normalize", "RmsInWave", lds_bytes),)
+
+    def objection(self, family: Family, dtype: str) -> str | None:
+        if self.columns not in (4, 8, 16, 32) or self.tiles < 1 or self.threads < family.wave_size:
+            return "columns must be 4, 8, 16 or 32, tiles at least 1, and threads at least a wave"
+        return super().objection(family, dtype)
+
+
+@dataclass(frozen=True)
 class RmsNormBackwardConfig(RmsNormConfig):
     algorithm = "rms_norm_backward"
+    accesses = (Access.CHANNELS, Access.STRIDED)
 
     unroll: int = 2
 
@@ -181,7 +201,7 @@ KERNEL_SETS = (
     KernelSet(
         "rms_norm",
         (
-            RmsNormConfig(Access.CHANNELS, threads=128, blocks=3),
+            RmsInWaveConfig(Access.CHANNELS, blocks=3),
             RmsNormConfig(Access.STRIDED, unroll=2, blocks=3),
             RmsNormBackwardConfig(Access.CHANNELS),
             RmsNormBackwardConfig(Access.STRIDED),

@@ -1,8 +1,9 @@
 // RMSNorm over channels, in one pass: a block takes whole pixels.
 //
-// With vectors, one tile holds all the channels, and the next step is read during this one. With
-// single elements, a block sweeps the tiles once for each sum and once to write; each sweep starts
-// on the tile that the last one left in registers.
+// With single elements, a block sweeps the tiles once for each sum and once to write; each sweep
+// starts on the tile that the last one left in registers. With vectors, which only the gradient
+// takes here (see rms_wave.h), one tile holds all the channels, and the next step is read during
+// this one.
 #pragma once
 
 #include "norm/border.h"
@@ -126,6 +127,7 @@ struct RmsNormalizeSteps {
   using Args = RmsArgs;
   using Step = PixelStep<Config>;
   using Share = Tile<Config>;
+  static_assert(!Step::kLoneTile);
 
   struct Shared {
     typename Step::Sums tables[2][Config::threads];
@@ -151,10 +153,6 @@ struct RmsNormalizeSteps {
       zeros_read = padded.read(pixels.in_tile(x), step, pixels.xs);
     };
     const auto keep = [&] { zeros = zeros_read; };
-    if constexpr (Step::kLoneTile) {
-      read(0);
-      pixels.read_parameters();
-    }
     DLOPS_NO_UNROLL
     for (u32 step = first; step < end; ++step) {
       typename Share::Values values;

@@ -1,4 +1,6 @@
 // RMSNorm over channels, forward and backward.
+#include <bit>
+
 #include "gpu/planners/norm_totals.h"
 
 namespace dlops::norm {
@@ -9,13 +11,32 @@ RmsTerms terms_of(const Builder& builder, const Walk& walk, float eps) {
   return {{}, {}, ceil_div(walk.channels, tile_channels), 1.f / walk.channels, eps};
 }
 
+// For src_hip/norm/rms_wave.h: a block for each step. A pixel gets the fewest lanes that hold it,
+// but enough to move whole memory sectors together.
+void split_into_steps(Walk& walk, const Images& images, const Instance& instance) {
+  constexpr u32 kLeastColumns = 4;
+  const u32 elements = instance.knob("elements"), tiles = instance.knob("tiles");
+  const u32 vectors = walk.channels / elements, most = tiles * instance.knob("columns");
+  if (vectors > most) {
+    decline("a wave holds at most ", most * elements, " channels");
+  }
+  walk.columns =
+      std::bit_ceil(std::max(ceil_div(vectors, tiles), std::min(vectors, kLeastColumns)));
+  walk.neighbours = Divisor::of(walk.columns);
+  walk.rows = instance.knob("threads") / walk.columns;
+  walk.steps = 1;
+  walk.chunks = Divisor::of(ceil_div(i64{walk.positions}, walk.rows * instance.knob("unroll")));
+  walk.blocks = blocks_of(images.slices() * walk.chunks.value);
+}
+
 Declined plan_forward(const RmsNorm& op, Builder& builder) {
   View rest = op.out;
   Padding padding = op.padding;
   take_history(builder, op.history, rest, padding);
   const Access access = access_of(builder);
   const Images images = arranged_with_padding(op.x, rest, padding, Scope::pixel, access);
-  const Pass pass = plan_pixel_pass(builder, images);
+  Pass pass = plan_pixel_pass(builder, images);
+  if (access == Access::channels) split_into_steps(pass.walk, images, builder.instance());
   const View x = images.views.front(), out = images.views.back();
   const RmsArgs args{pass.walk,
                      operand(x, access),
