@@ -1,6 +1,7 @@
 """The part of a call that depends only on its signature. `dlops._core` caches the answer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dlops import _core
@@ -36,6 +37,6 @@ def prepare(op: Op, options: Options, adapter: Adapter, raw: Sequence[Any]) -> t
         fields,
         len(inputs) + op.result_slots,
         sum(1 << slot for slot in op.mutated_slots),
-        tuple((view, adapter.allocator(view)) for view in results),
+        tuple((view, partial(adapter.allocator, view)) for view in results),
         adapter.scratch_allocator(results[0].device),
     )

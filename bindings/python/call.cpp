@@ -23,7 +23,17 @@ struct Adapter {
 struct Prepared {
   struct Result {
     Operand operand;
-    Ref allocate;
+    Ref make_allocator;
+    mutable Ref allocator;
+
+    // Making the allocator may take a result's memory for a moment. A call with `out` must not.
+    Ref allocate() const {
+      if (allocator.get() == nullptr) {
+        Ref made = make_allocator();  // another thread may get here first, and be using its own
+        if (allocator.get() == nullptr) allocator = std::move(made);
+      }
+      return allocator();
+    }
   };
 
   Prepared(PyObject* op, PyObject* answer)
@@ -36,7 +46,7 @@ struct Prepared {
     for (size_t i = 0; i < results.size(); ++i) {
       PyObject* result = tuple_item(tuple_item(answer, 4), i);
       results[i].operand.read_view(tuple_item(result, 0));
-      results[i].allocate = Ref::share(tuple_item(result, 1));
+      results[i].make_allocator = Ref::share(tuple_item(result, 1));
     }
   }
 
