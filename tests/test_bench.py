@@ -188,6 +188,18 @@ def test_a_saved_run_prints_and_plots_again(capsys, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_legend_names_a_row_without_a_variant_by_its_section(monkeypatch, tmp_path):
+    figure = pytest.importorskip("matplotlib.figure")
+    from dlops.bench.plot import save_plot
+
+    drawn = []
+    monkeypatch.setattr(figure.Figure, "savefig", lambda self, *_, **__: drawn.append(self))
+    times = {"ours": {"dlops": Timing(1.0)}, "peers": {"torch": Timing(2.0)}}
+    rows = [Row("conv", "a", "fwd", **times), Row("decoder", "b", **times)]
+    save_plot(Report({"name": "a card"}, rows), tmp_path / "run.png")
+    assert [text.get_text() for text in drawn[0].legends[0].get_texts()] == ["fwd", "decoder"]
+
+
 def test_a_killed_run_leaves_its_finished_rows(monkeypatch, tmp_path):
     monkeypatch.setattr(dlops, "conv_backward_data", lambda *_, stream=None, **__: sys.exit())
     with pytest.raises(SystemExit):

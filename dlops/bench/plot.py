@@ -16,11 +16,11 @@ def save_plot(report: Report, path: Path) -> None:
     names = list(dict.fromkeys(row.name for row in rows))
     figure = Figure(figsize=(9, 1.8 + 0.22 * len(names)), layout="constrained")
     axes = figure.subplots()
-    for variant in dict.fromkeys(row.variant for row in rows):
-        chosen = [row for row in rows if row.variant == variant]
+    for label in dict.fromkeys(row.variant or row.section for row in rows):
+        chosen = [row for row in rows if (row.variant or row.section) == label]
         lines = [names.index(row.name) for row in chosen]
         speedups = [row.speedup() or 0.0 for row in chosen]
-        axes.scatter(speedups, lines, s=22, zorder=3, label=variant or "GroupNorm")
+        axes.scatter(speedups, lines, s=22, zorder=3, label=label)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
