@@ -20,9 +20,6 @@ from dlops.views import View
 Shape = tuple[int, ...]
 FLOAT32 = views.dtype_code("float32")
 
-# What computes on DLPack's pinned and managed memory.
-_PROCESSORS = {3: views.CPU, 11: views.CPU, 13: views.CUDA}
-
 
 class Arrays:
     """Row-major arrays of one framework, device and type. Every op of a decode passes `run`."""
@@ -86,9 +83,9 @@ def describe(tensor: Array, name: str) -> View:
     if _is_instance(tensor, "jax.core", "Tracer"):
         raise UnsupportedError(f"{name} is traced; call the decoder outside jit, grad and vmap")
     view = adapter_for(type(tensor)).outline(COPY, 0, detached(tensor))
-    if (dtype := views.name_of_code(view.dtype)) not in ("float32", "float16", "bfloat16"):
+    if (dtype := views.name_of_code(view.dtype)) not in views.FLOAT_TYPES:
         raise InvalidTypeError(f"{name} has the type {dtype}; use float32, float16 or bfloat16")
-    return view._replace(device_type=_PROCESSORS.get(view.device_type, view.device_type))
+    return view
 
 
 def detached(tensor: Array) -> Array:

@@ -225,7 +225,6 @@ class BackwardWeight {
 };
 
 Declined plan_backward_weight(const ConvBackwardWeight& op, Builder& builder) {
-  if (op.dy.elements() == 0) return plan_copy({{}, op.dweight}, builder);
   cheapest_plan<BackwardWeight>(op, kernels_of(builder)).add_steps(builder);
   return kAccepted;
 }
