@@ -6,19 +6,18 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from support import DTYPES, assert_close, canaried
+from support import ACTIVATIONS, DTYPES, accepting, assert_close, canaried, channels_last
 
 import dlops
 from dlops import reference, shapes
 
 DIRECTIONS = ("conv", "conv_backward_data", "conv_backward_weight")
-ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
 # Groups, and the channels and filters of each.
 GROUPINGS = ((18, 4, 4), (3, 8, 8), (5, 16, 16), (3, 32, 32), (3, 24, 24), (6, 4, 12), (4, 6, 2))
 
 
 def _channels_last(array):
-    return [0, *range(2, array.ndim), 1]
+    return canaried(array, channels_last(array.ndim), 0)
 
 
 def _margins(array, channels):
@@ -27,25 +26,25 @@ def _margins(array, channels):
 
 def _reversed(array):
     axes = (0, *range(2, array.ndim))
-    return np.flip(canaried(np.flip(array, axes), _channels_last(array), 0), axes)
+    return np.flip(_channels_last(np.flip(array, axes)), axes)
 
 
 def _alternate_rows(array):
     doubled = np.full(array.repeat(2, axis=2).shape, np.nan, array.dtype)
-    view = canaried(doubled, _channels_last(array), 0)[:, :, 1::2]
+    view = _channels_last(doubled)[:, :, 1::2]
     view[...] = array
     return view
 
 
 # Each makes a copy of an array that lies differently in memory, with NaN in every gap.
 VIEWS = {
-    "channels_last": lambda array: canaried(array, _channels_last(array), 0),
+    "channels_last": _channels_last,
     "channels_first": lambda array: canaried(array, None, 0),
-    "crop": lambda array: canaried(array, _channels_last(array), _margins(array, 8)),
-    "unaligned": lambda array: canaried(array, _channels_last(array), _margins(array, 1)),
+    "crop": lambda array: canaried(array, channels_last(array.ndim), _margins(array, 8)),
+    "unaligned": lambda array: canaried(array, channels_last(array.ndim), _margins(array, 1)),
     "alternate_rows": _alternate_rows,
     "reversed": _reversed,
-    "reversed_channels": lambda array: canaried(array[:, ::-1], _channels_last(array), 0)[:, ::-1],
+    "reversed_channels": lambda array: _channels_last(array[:, ::-1])[:, ::-1],
     "samples_innermost": lambda array: canaried(array, range(array.ndim - 1, -1, -1), 1),
 }
 
@@ -117,7 +116,7 @@ def direct_layer(config, op, rng):
 def grid(rng, shape, dtype, scale=1.0):
     """Channels-last values with few bits, so that sums of a few of them need no rounding."""
     values = (rng.integers(-8, 9, shape) * scale / 8).astype(dtype)
-    return canaried(values, [0, *range(2, len(shape)), 1], 0) if len(shape) > 2 else values
+    return _channels_last(values) if len(shape) > 2 else values
 
 
 def exact_norm(rng, rows, groups, channels, dtype):
@@ -218,9 +217,7 @@ class Call:
         return result
 
     def kernels(self, arguments):
-        """The instances that accept these arguments."""
-        found = dlops.candidates(self.op, **arguments)
-        return [candidate.kernel for candidate in found if candidate.declined is None]
+        return accepting(self.op, **arguments)
 
     def run_every_kernel(self, device, **views):
         """Runs each instance that accepts the call, on a fresh `out`, and returns their names."""

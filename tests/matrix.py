@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 from frameworks import FRAMEWORKS, NotApplicable, NotRun
-from support import DTYPES, assert_close, canaried
+from support import DTYPES, assert_close, canaried, channels_last
 
 import dlops
 from dlops import reference
@@ -44,14 +44,10 @@ CALLS = {
 }
 
 
-def _channels_last(array, margin):
-    return canaried(array, [0, *range(2, array.ndim), 1], margin)
-
-
 VIEWS = {
     "dense": lambda array: array,
-    "channels-last": lambda array: _channels_last(array, 0),
-    "crop": lambda array: _channels_last(array, 1),
+    "channels-last": lambda array: canaried(array, channels_last(array.ndim), 0),
+    "crop": lambda array: canaried(array, channels_last(array.ndim), 1),
     "reversed": lambda array: array[..., ::-1].copy()[..., ::-1],
     "broadcast": lambda array: np.broadcast_to(array[:1], array.shape),
 }

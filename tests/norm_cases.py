@@ -3,13 +3,11 @@
 import math
 
 import numpy as np
-from support import DTYPES, assert_close, canaried
+from support import DTYPES, accepting, assert_close, canaried, channels_last
 
 import dlops
 from dlops import reference
 
-ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_tanh"]
-PADDING_MODES = ["zeros", "reflect", "replicate"]
 ORDERS = ["channels_last", "channels_first"]
 VIEWS = [*ORDERS, "cropped_last", "cropped_first", "rows_interleaved", "scrambled"]
 # Keeps rstd at most 10 for groups of a few elements, so that one bound suits every element.
@@ -19,7 +17,7 @@ WIDE_EPS = 1e-2
 def as_view(array, kind, rng=None):
     """A copy of an [N, C, ...] array in one of VIEWS. Every cell that is not the view's is NaN."""
     rank = array.ndim
-    first, last = list(range(rank)), [0, *range(2, rank), 1]
+    first, last = list(range(rank)), channels_last(rank)
     if kind in ORDERS:
         return canaried(array, last if kind == "channels_last" else first, 0)
     if kind == "cropped_last":
@@ -98,17 +96,16 @@ def check_gradients(device, op, dy, x, *args, before_activation, **kwargs):
 
 
 def serving(device, op, *args, **kwargs):
-    """The names of the instances that accept a call."""
+    """`accepting`, for NumPy arrays."""
     kwargs = {name: uploaded(device, value) for name, value in kwargs.items()}
-    found = dlops.candidates(op, *uploaded(device, args), **kwargs)
-    return [candidate.kernel for candidate in found if candidate.declined is None]
+    return accepting(op, *uploaded(device, args), **kwargs)
 
 
 def registered(device, op, dtype):
     return {
         kernel.name
         for kernel in dlops.kernels(op, device.arch)
-        if dtype in kernel.dtypes and not kernel.algorithm.startswith("reference")
+        if dtype in kernel.dtypes and kernel.algorithm != "reference"
     }
 
 

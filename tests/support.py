@@ -20,6 +20,8 @@ DTYPES = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
+ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+PADDING_MODES = ("zeros", "reflect", "replicate")
 
 
 def unavailable(reason):
@@ -56,6 +58,16 @@ def assert_close(actual, expected, dtype=None, *, magnitude=None):
     dtype = np.asarray(actual).dtype if dtype is None else np.dtype(dtype)
     if difference := mismatch(actual, expected, dtype, magnitude):
         raise AssertionError(difference)
+
+
+def accepting(op, *args, **kwargs):
+    """The names of the instances that accept a call, best first."""
+    return [row.kernel for row in dlops.candidates(op, *args, **kwargs) if not row.declined]
+
+
+def channels_last(ndim):
+    """An `order` for `canaried`."""
+    return [0, *range(2, ndim), 1]
 
 
 def canaried(array, order=None, margin=1):

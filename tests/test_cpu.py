@@ -7,14 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DTYPES, assert_close, canaried
+from support import ACTIVATIONS, DTYPES, PADDING_MODES, assert_close, canaried
 
 import dlops
 from dlops import reference
 
 KERNELS = [kernel.name for kernel in dlops.kernels("conv", "cpu") if kernel.algorithm == "cpu"]
-ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_tanh"]
-MODES = ["zeros", "reflect", "replicate"]
 SEEDS = range(24)
 
 every_isa = pytest.mark.parametrize("kernel", KERNELS)
@@ -118,7 +116,7 @@ def test_conv(kernel, seed):
     rank = conv.x.ndim - 2
     options = {
         **conv.geometry,
-        "padding_mode": [draw.one_of(MODES) for _ in range(rank)],
+        "padding_mode": [draw.one_of(PADDING_MODES) for _ in range(rank)],
         "upsample": draw.integers(1, draw.one_of([1, 1, 3 if rank < 3 else 2]), rank),
         "activation": draw.one_of(ACTIVATIONS),
     }
@@ -168,7 +166,7 @@ def draw_border(draw, x):
     if x.ndim == 2:
         return {}
     padding = draw.padding(x.shape[2:])
-    options = {"padding": padding, "padding_mode": [draw.one_of(MODES) for _ in padding]}
+    options = {"padding": padding, "padding_mode": [draw.one_of(PADDING_MODES) for _ in padding]}
     if x.ndim == 5:
         plane = [size + sum(pair) for size, pair in zip(x.shape[3:], padding[1:], strict=True)]
         options["history"] = draw.optional(*x.shape[:2], padding[0][0], *plane)
@@ -229,7 +227,7 @@ def test_batch_norm(kernel, seed):
     check(draw, kernel, "batch_norm_backward", draw.array(*x.shape), x, *affine, **options)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", PADDING_MODES)
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_padding_wider_than_a_tile(mode, channels_last):
     draw = Draw(0)

@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 from conv_cases import exact_norm, grid
-from support import DTYPES, assert_close, canaried
+from support import DTYPES, accepting, assert_close, canaried, channels_last
 
 import dlops
 from dlops import reference
-
-
-def accepting(op, *args, **options):
-    return [row.kernel for row in dlops.candidates(op, *args, **options) if not row.declined]
 
 
 def on(device, options):
@@ -38,7 +34,7 @@ def test_folded_upsample(device, name):
     weight = grid(rng, (8, shape[1] // options.get("groups", 1), *window), dtype, 1 / 8)
     residual = grid(rng, reference.conv(x, weight, **options).shape, dtype)
     options = {**options, "bias": grid(rng, [8], dtype), "residual": residual, "activation": "relu"}
-    out = device.put(canaried(residual, [0, *range(2, len(shape)), 1]))
+    out = device.put(canaried(residual, channels_last(len(shape))))
     dlops.conv(device.put(x), device.put(weight), **on(device, options), out=out, kernel="composed")
     assert_close(device.get(out), reference.conv(x, weight, **options))
 

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from norm_cases import (
-    ACTIVATIONS,
     ORDERS,
-    PADDING_MODES,
     VIEWS,
     as_view,
     assert_same_bits,
@@ -18,7 +16,7 @@ from norm_cases import (
     run,
     serving,
 )
-from support import DTYPES, assert_close
+from support import ACTIVATIONS, DTYPES, PADDING_MODES, assert_close
 
 import dlops
 from dlops import reference

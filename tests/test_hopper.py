@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import REAL_VENDORS, open_device
-from support import DTYPES, assert_close, canaried, unavailable
+from support import DTYPES, accepting, assert_close, canaried, channels_last, unavailable
 
 import dlops
 from dlops import reference
@@ -15,10 +15,6 @@ def hopper(request):
     if device is None or device.arch != "sm_90a":
         pytest.skip("TMA and wgmma need a Hopper card")
     return device
-
-
-def channels_last(ndim):
-    return [0, *range(2, ndim), 1]
 
 
 def image(rng, shape, dtype, order=None):
@@ -37,8 +33,7 @@ def weights(rng, shape, dtype):
 
 
 def wgmma_kernels(op, *args, **kwargs):
-    found = dlops.candidates(op, *args, **kwargs)
-    return [row.kernel for row in found if row.kernel.startswith("wgmma") and not row.declined]
+    return [name for name in accepting(op, *args, **kwargs) if name.startswith("wgmma")]
 
 
 def registered(op, dtype):

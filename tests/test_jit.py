@@ -9,7 +9,7 @@ from pathlib import Path
 import host_model
 import numpy as np
 import pytest
-from support import assert_close, unavailable
+from support import accepting, assert_close, unavailable
 from test_runtimes import in_new_process
 
 import dlops
@@ -55,7 +55,7 @@ def test_a_declared_kernel_is_selectable_and_right(gpu):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal(s).astype(np.float16) for s in [(1, 32, 7, 6), (24, 32, 3, 3)])
     tensors = gpu.put(x), gpu.put(weight)
-    assert name in [c.kernel for c in dlops.candidates("conv", *tensors) if not c.declined]
+    assert name in accepting("conv", *tensors)
     assert_close(gpu.get(dlops.conv(*tensors, kernel=name)), reference.conv(x, weight))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from conftest import REAL, open_device
 from large_cases import FEW, Image, Large, torch
-from support import unavailable
+from support import accepting, unavailable
 
 import dlops
 from dlops import shapes
@@ -185,13 +185,12 @@ CASES = {
 
 def kernels_for(case, keywords, arch):
     """The best instance of each algorithm that the case names. If it names none, every instance."""
-    found = dlops.candidates(case.op, **keywords, arch=arch)
-    accepting = [row.kernel for row in found if not row.declined]
+    names = accepting(case.op, **keywords, arch=arch)
     if not case.algorithms:
-        return dict(zip(accepting, accepting, strict=True))
+        return dict(zip(names, names, strict=True))
     built = {kernel.name: kernel.algorithm for kernel in dlops.kernels(case.op, arch)}
     return {
-        wanted: next((name for name in accepting if built[name].startswith(wanted)), None)
+        wanted: next((name for name in names if built[name].startswith(wanted)), None)
         for wanted in case.algorithms.split()
         if any(algorithm.startswith(wanted) for algorithm in built.values())
     }

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from support import DTYPES, assert_close, canaried
+from support import ACTIVATIONS, DTYPES, PADDING_MODES, assert_close, canaried
 
 import dlops
 from dlops import reference
 
-ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_tanh"]
 IMAGE = (2, 6, 3, 5, 7)
 
 
@@ -39,7 +38,7 @@ def check(device, op, *args, **kwargs):
 def test_conv(device, draw):
     x, weight = draw(*IMAGE), draw(4, 3, 2, 3, 2)
     check(device, "conv", x, weight, groups=2, stride=(1, 2, 3), padding="same", dilation=(2, 1, 1))
-    for mode, activation in zip(["zeros", "reflect", "replicate"], ACTIVATIONS[2:], strict=True):
+    for mode, activation in zip(PADDING_MODES, ACTIVATIONS[2:], strict=True):
         options = {"groups": 2, "padding": [(2, 1), (1, 2), (3, 0)], "upsample": (1, 2, 1)}
         options |= {
             "padding_mode": mode,

@@ -14,8 +14,7 @@ def random(shape, dtype="float32"):
 
 
 def kernels_for(x, **options):
-    found = dlops.candidates(dlops.softmax, x, **options)
-    return {"reference", *(c.kernel for c in found if not c.declined)}
+    return {"reference", *support.accepting(dlops.softmax, x, **options)}
 
 
 @pytest.mark.parametrize(

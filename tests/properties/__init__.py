@@ -8,7 +8,7 @@ import os
 from unittest import mock
 
 import numpy as np
-from support import assert_close
+from support import accepting, assert_close
 
 import dlops
 
@@ -42,8 +42,7 @@ def check_seed(device, seed):
         kernel = "no kernel"
         try:
             default = dlops.explain(case.op, **on_device.keywords()).kernel
-            found = dlops.candidates(case.op, **on_device.keywords())
-            others = sorted({row.kernel for row in found if not row.declined} - {default})
+            others = sorted(set(accepting(case.op, **on_device.keywords())) - {default})
             kernels = [default, *draw.sample(others, min(len(others), OTHER_KERNELS))]
             for kernel in kernels:
                 _check(case, on_device.run(None if kernel == default else kernel))

@@ -5,7 +5,8 @@ import math
 import conv_cases
 import numpy as np
 from conv_cases import Call, direct_layer, exact_norm, grid, size_of_terms
-from norm_cases import PADDING_MODES, WIDE_EPS
+from norm_cases import WIDE_EPS
+from support import PADDING_MODES
 
 from dlops import reference, shapes
 from dlops.kernelsets import direct

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 import numpy as np
-from conv_cases import ACTIVATIONS
-from support import DTYPES
+from support import ACTIVATIONS, DTYPES
 
 FLOAT32 = DTYPES["float32"]
 

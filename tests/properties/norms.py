@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
-from norm_cases import PADDING_MODES, WIDE_EPS, image
-from support import DTYPES
+from norm_cases import WIDE_EPS, image
+from support import DTYPES, PADDING_MODES
 
 from dlops import reference
 
