@@ -38,21 +38,41 @@ def check_seed(device, seed):
     draw, case, placement = case_of(seed)
     on_device = placement.on(device)
     name = device.arch if device.is_model else device.name.partition(":")[0]
-    with _offset_limit(draw.pick([None] * 7 + [1 << 16])):
-        kernel = "no kernel"
-        try:
+    kernel = "no kernel"
+    try:
+        with _planning(draw, case.op, on_device.keywords()) as serving:
             default = dlops.explain(case.op, **on_device.keywords()).kernel
-            others = sorted(set(accepting(case.op, **on_device.keywords())) - {default})
-            kernels = [default, *draw.sample(others, min(len(others), OTHER_KERNELS))]
+            kernels = [default, *_others(draw, sorted(set(serving) - {default}))]
             for kernel in kernels:
                 _check(case, on_device.run(None if kernel == default else kernel))
-            on_device.assert_inputs_untouched()
-        except (AssertionError, dlops.Error) as error:
-            raise AssertionError(
-                f"seed {seed} on {device.arch}, {kernel}: {error}\n{placement}\n"
-                f"Repeat it in tests/: python -m properties {name} --seed {seed} --cases 1"
-            ) from None
+        on_device.assert_inputs_untouched()
+    except (AssertionError, dlops.Error) as error:
+        raise AssertionError(
+            f"seed {seed} on {device.arch}, {kernel}: {error}\n{placement}\n"
+            f"Repeat it in tests/: python -m properties {name} --seed {seed} --cases 1"
+        ) from None
     return kernels
+
+
+@contextlib.contextmanager
+def _planning(draw, op, keywords):
+    """Gives the kernels that accept a call. At times it is cut up as a large one would be."""
+    if draw.chance(0.125):
+        with mock.patch.dict(os.environ, DLOPS_OFFSET_LIMIT=str(1 << 16)):
+            if kernels := accepting(op, **keywords):  # one window may be wider than this limit
+                yield kernels
+                return
+    yield accepting(op, **keywords)
+
+
+def _others(draw, kernels):
+    """Each family of names has an equal chance, however few its instances."""
+    chosen = []
+    while kernels and len(chosen) < OTHER_KERNELS:
+        family = draw.pick(sorted({kernel.partition("_")[0] for kernel in kernels}))
+        chosen.append(draw.pick(kernel for kernel in kernels if kernel.startswith(family)))
+        kernels.remove(chosen[-1])
+    return chosen
 
 
 def _check(case, results):
@@ -65,9 +85,3 @@ def _check(case, results):
             assert_close(actual, values, magnitude=np.asarray(magnitude))
         except AssertionError as error:
             raise AssertionError(f"result {number}, as [N, C, ...]: {error}") from None
-
-
-def _offset_limit(limit):
-    if limit is None:
-        return contextlib.nullcontext()
-    return mock.patch.dict(os.environ, DLOPS_OFFSET_LIMIT=str(limit))

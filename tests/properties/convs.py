@@ -49,7 +49,7 @@ def _dense_layer(draw, groups=1):
 
 
 def _some_layer(draw, op):
-    kind = draw.pick(["any", "any", "dense", "dense", "direct", "direct", "narrow"])
+    kind = draw.pick(["any", "any", "dense", "dense", "direct", "direct", "direct", "narrow"])
     if kind == "dense":
         return _dense_layer(draw, draw.pick([1, 1, 1, 2]))
     if kind == "direct":
@@ -140,8 +140,9 @@ def conv_transpose(draw):
 
 def fused_conv(draw):
     def make():
-        layer = _dense_layer(draw) if draw.chance(0.7) else _some_layer(draw, "conv")
-        return _with_borders(draw, layer)
+        if draw.chance(0.5):
+            return _dense_layer(draw)
+        return _with_borders(draw, _some_layer(draw, "conv"))
 
     layer = _small(make).but(bias=draw.chance(0.5), residual=False)
     arguments, rank = _arguments(draw, layer, "conv"), len(layer.size)
