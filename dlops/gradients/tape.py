@@ -36,7 +36,7 @@ class _Symbol:
     def _compute(self, other: Any) -> Any:
         raise _Unrecordable
 
-    __getitem__ = __add__ = __mul__ = _compute
+    __getitem__ = __add__ = __sub__ = __mul__ = __rmul__ = __pow__ = _compute
 
 
 def _index(symbol: _Symbol | None) -> int:

@@ -20,6 +20,14 @@ _SLOTS = {
 }
 
 
+def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """None if autocast is off on the tensor's device."""
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return None
+    return torch.get_autocast_dtype(device_type)
+
+
 def cast(
     op: Op, inputs: tuple[Any, ...], spare_weight: bool = False
 ) -> tuple[tuple[Any, ...], torch.dtype | None]:
@@ -29,12 +37,11 @@ def cast(
     then the type that the caller must cast it to.
     """
     first, weight_dtype = inputs[0], None
-    if not isinstance(first, torch.Tensor) or first.is_meta:
+    if not isinstance(first, torch.Tensor):
         return inputs, None
-    device_type = "cuda" if first.is_cuda else "cpu" if first.is_cpu else first.device.type
-    if not torch.is_autocast_enabled(device_type):
+    dtype = _autocast_dtype(first) if op.kind in CONVS else first.dtype
+    if dtype is None:
         return inputs, None
-    dtype = torch.get_autocast_dtype(device_type) if op.kind in CONVS else first.dtype
     for slot in _SLOTS[op]:
         x = inputs[slot]
         if x is None or not isinstance(x, torch.Tensor) or (given := x.dtype) == dtype:
@@ -43,6 +50,6 @@ def cast(
             continue  # the kernels add it in float32
         if given == torch.float32 and spare_weight and slot == WEIGHT and x.is_leaf:
             weight_dtype = dtype
-        elif given in _TYPES:
+        elif given in _TYPES and (op.kind in CONVS or _autocast_dtype(first)):
             inputs = (*inputs[:slot], x.to(dtype=dtype), *inputs[slot + 1 :])
     return inputs, weight_dtype
