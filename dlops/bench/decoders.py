@@ -33,6 +33,13 @@ _FORMATS = ("channels-last", "channels-first")
 # A decode is long, so it gets more than the usual time for its samples.
 _SAMPLE_FACTOR = 5
 _TOLERANCE = 0.1  # rounding builds up through a model; a target compares the errors
+# Wan's layers compile anew for each width and each state of its cache. Past these limits, which are
+# low by default, torch would quietly run the rest eagerly.
+_WHOLLY_COMPILED = {
+    "recompile_limit": 1024,
+    "accumulated_recompile_limit": 16384,
+    "fail_on_recompile_limit_hit": True,
+}
 
 _FIRST_CALL = """
 import sys, time
@@ -85,12 +92,14 @@ class _Model:
         peer = "torch"
         if session.machine.kind == "gpu" and session.options.compile:
             peer = "torch.compile"
+            torch.compiler.reset()  # or each call would check the other row's guards too
             vae.decoder.compile(dynamic=False)
         elif session.machine.kind == "gpu":
             session.report.caveats["torch.compile"] = "eager torch stands in for torch.compile"
         ours = functools.partial(self.ours, self.z)
         row.scratch_bytes = _once(session, ours)[2]
-        self.race(row, peer, lambda: vae.decode(z).sample, ours, self.expected)
+        with torch._dynamo.config.patch(_WHOLLY_COMPILED):
+            self.race(row, peer, lambda: vae.decode(z).sample, ours, self.expected)
 
 
 def _once(session: Session, call: Call) -> tuple[torch.Tensor, float, int | None]:
