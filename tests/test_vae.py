@@ -2,13 +2,16 @@
 
 import copy
 import tracemalloc
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import pytest
+from conftest import REAL
 from vae_models import GROUPS, error, expected, latent, model, torch
 
 import dlops
-from dlops.vae import BudgetError, layers, load_decoder, stages
+from dlops.vae import BudgetError, layers, load_decoder, stages, video
 
 CLOSE = 1e-4
 
@@ -33,6 +36,20 @@ def traced_peak(function):
         tracemalloc.stop()
 
 
+def torch_peak(function, like):
+    """The most bytes that torch holds during a call, beyond those it held before."""
+    if like.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        function()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
 @pytest.mark.parametrize("name", ["sd", "flux", "flux2", "no attention"])
 @pytest.mark.parametrize("size", [(1, 1), (7, 5)])
 def test_pictures_match_diffusers(name, size):
@@ -40,14 +57,18 @@ def test_pictures_match_diffusers(name, size):
     assert error(load(name, z)(z), expected(name, z)) < CLOSE
 
 
-@pytest.mark.parametrize("frames", [1, 2, 3, 4, 8])
-def test_videos_match_diffusers_in_any_chunks(frames):
+@pytest.mark.parametrize("frames", [1, 2, 3, 6, 10])
+def test_videos_match_diffusers_in_any_chunks(monkeypatch, frames):
     z = latent("wan", frames, 3, 2, batch=2)
     decoder, wanted = load("wan", z), expected("wan", z)
     assert frames == 1 or 0 < np.mean(np.abs(wanted) == 1) < 0.5  # the clamp has work to do
     assert error(decoder(z), wanted) < CLOSE
     assert error(decoder(z, memory_budget=least_budget(decoder, z)), wanted) < CLOSE
-    assert error(np.concatenate(list(decoder.chunks(z)), 2), wanted) < CLOSE
+    for latents, first in ((4, 17), (2, 9), (1, 5)):  # larger frames make shorter chunks
+        monkeypatch.setattr(video, "_CHUNK_PIXELS", latents * 2 * 3 * 2)
+        chunks = list(decoder.chunks(z))
+        assert chunks[0].shape[2] == min(first, wanted.shape[2])
+        assert error(np.concatenate(chunks, 2), wanted) < CLOSE
 
 
 @pytest.mark.parametrize(("name", "size"), [("flux", (4, 4)), ("wan", (2, 1, 1))])
@@ -75,7 +96,7 @@ def test_16_bit_error_is_no_larger_than_torchs(name, size, dtype):
     for budget in (None, least_budget(decoder, z)):
         result = decoder(z, memory_budget=budget)
         assert (result.dtype, result.device) == (dtype, z.device)
-        assert (result.cpu() - wanted).norm() <= 1.05 * bound
+        assert (result.cpu() - wanted).norm() <= bound
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax.numpy", "cupy"])
@@ -107,18 +128,15 @@ def test_jax_tracing_is_refused():
 
 
 @pytest.mark.parametrize("rows", [2, 4, 6])
-@pytest.mark.parametrize("keeps_hidden", [True, False])
-@pytest.mark.parametrize("keeps_upsampled", [True, False])
-def test_every_way_gives_the_same_picture(monkeypatch, rows, keeps_hidden, keeps_upsampled):
-    def way(stage, height, width):
-        may_drop = getattr(stage, "shortcut", None) is not None
-        return stages.Way(rows, keeps_hidden, keeps_upsampled or not may_drop)
-
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("name", ["sd", "flux", "no attention"])
+@pytest.mark.parametrize(("dtype", "close"), [(np.float32, CLOSE), (np.float16, 2e-2)])
+def test_every_way_gives_the_same_picture(monkeypatch, rows, recomputes, name, dtype, close):
     for kind in (stages.Stage, stages.SelfAttention):
-        monkeypatch.setattr(kind, "whole", way)
-    z = latent("sd", 7, 3)
+        monkeypatch.setattr(kind, "whole", lambda *_: stages.Way(rows, recomputes))
+    z = latent(name, 7, 3)
     z += np.linspace(-3, 3, 7, dtype=np.float32)[:, None]  # so that strips differ in tone
-    assert error(load("sd", z)(z), expected("sd", z)) < CLOSE
+    assert error(load(name, z.astype(dtype))(z), expected(name, z)) < close
 
 
 def test_video_attention_in_chunks(monkeypatch):
@@ -144,6 +162,18 @@ def test_a_budget_is_kept_and_the_least_is_exact():
         assert error(result, whole) < CLOSE
 
 
+@pytest.mark.parametrize("place", ["cpu", *REAL])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("name", "size"), [("sd", (26, 22)), ("wan", (7, 2, 5))])
+def test_torchs_peak_keeps_a_budget_from_the_first_call(name, size, dtype, place):
+    """No other test has these sizes, so each op meets a new signature."""
+    z = torch.from_numpy(latent(name, *size)).to(place.replace("rocm", "cuda"), dtype)
+    decoder = load(name, z)
+    least = least_budget(decoder, z)
+    for budget in (least, least * 1.5):
+        assert 0.8 * least < torch_peak(partial(decoder, z, memory_budget=budget), z) <= budget
+
+
 def test_video_memory_does_not_grow_with_the_frames():
     def peak(frames):
         z = latent("wan", frames, 4, 4)
@@ -151,10 +181,10 @@ def test_video_memory_does_not_grow_with_the_frames():
         sum(1 for _ in decoder.chunks(z))
         return traced_peak(lambda: sum(1 for _ in decoder.chunks(z)))[1]
 
-    assert peak(21) < 1.05 * peak(9)
+    assert peak(29) < 1.05 * peak(13)
 
 
-@pytest.mark.parametrize(("name", "size"), [("flux", (2, 2)), ("wan", (6, 1, 1))])
+@pytest.mark.parametrize(("name", "size"), [("flux", (2, 2)), ("wan", (10, 1, 1))])
 def test_progress_rises_to_its_total(name, size):
     z, seen = latent(name, *size, batch=2), []
     load(name, z)(z, progress=lambda done, total: seen.append((done, total)))

@@ -1,5 +1,6 @@
 """The image decoder of SD, SDXL, Flux and Flux2."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from dlops.vae.layers import Conv, Loader
 from dlops.vae.rehearsal import Work, choose
 from dlops.vae.stages import Entrance, Exit, Resnet, SelfAttention, Stage, Way
 from dlops.vae.strips import Band, GroupNorm
+from dlops.vae.wide import Wide
 
 
 class _StageLoader:
@@ -20,13 +22,11 @@ class _StageLoader:
 
     def __init__(self, loader: Loader, groups: int) -> None:
         self.loader, self.groups, self.channels = loader, groups, 0
+        self.wide: Wide | None = None
 
     def stages(self) -> Iterator[Stage]:
-        loader, post_quant = self.loader, None
-        if loader.has("post_quant_conv"):
-            post_quant = loader.conv("post_quant_conv", None, (1, 1))
-        self.channels = post_quant.width if post_quant else 0
-        yield Entrance(post_quant, self._conv("decoder.conv_in"), self.groups)
+        loader = self.loader
+        yield self._entrance(dataclasses.replace(loader, dtype=FLOAT32))
         yield self._resnet("decoder.mid_block.resnets.0")
         if loader.has("decoder.mid_block.attentions.0.to_q"):
             yield self._attention("decoder.mid_block.attentions.0")
@@ -39,8 +39,18 @@ class _StageLoader:
             upsampler = f"{block}.upsamplers.0.conv"
         yield Exit(self._norm("decoder.conv_norm_out"), self._conv("decoder.conv_out"))
 
+    def _entrance(self, loader: Loader) -> Entrance:
+        post_quant = None
+        if loader.has("post_quant_conv"):
+            post_quant = loader.conv("post_quant_conv", None, (1, 1))
+        conv = loader.conv("decoder.conv_in", post_quant.width if post_quant else None, (3, 3))
+        self.channels = conv.width
+        if loader.arrays.dtype != FLOAT32:
+            self.wide = Wide.of(loader.arrays, conv.width)
+        return Entrance(post_quant, conv, self.groups, self.wide)
+
     def _conv(self, name: str, width: int | None = None) -> Conv:
-        conv = self.loader.conv(name, self.channels or None, (3, 3), width)
+        conv = self.loader.conv(name, self.channels, (3, 3), width)
         self.channels = conv.width
         return conv
 
@@ -78,7 +88,8 @@ class ImageDecoder(Decoder):
     def __init__(self, loader: Loader, groups: int) -> None:
         self._arrays, self.config = loader.arrays, loader.checkpoint.config
         self._groups = options.integer("norm_groups", groups)
-        self._stages = list(_StageLoader(loader, self._groups).stages())
+        stage_loader = _StageLoader(loader, self._groups)
+        self._stages, self._wide = list(stage_loader.stages()), stage_loader.wide
         first = "post_quant_conv" if loader.has("post_quant_conv") else "decoder.conv_in"
         self.latent_channels = loader.checkpoint.shape(f"{first}.weight")[1]
         self._ways = functools.lru_cache(maxsize=64)(self._choose_ways)
@@ -99,16 +110,18 @@ class ImageDecoder(Decoder):
         if budget is None:
             return [stage.whole(*shape[:2]) for stage, shape in inputs]
 
-        def rehearse(stage: Stage, shape: Shape, arrays: Arrays, way: Way) -> object:
+        def rehearse(number: int, arrays: Arrays, way: Way) -> object:
+            stage, shape = inputs[number]
+            is_early = all(earlier.adds_in_place for earlier in self._stages[1:number])
             result = arrays.empty(self.result_shape(latent))
-            stats = arrays.empty((1, self._groups, 2), FLOAT32)
-            return result, stage.run(
-                arrays, Band(arrays.empty((1, *shape)), shape[0], 0, stats), way
-            )
+            x = Band(arrays.empty((1, *shape), FLOAT32 if is_early else None), shape[0])
+            x.stats = arrays.empty((1, self._groups, 2), FLOAT32)
+            x.wide = self._wide if is_early else None
+            return result, stage.run(arrays, x, way)
 
         works = [
-            Work(stage.ways(*shape[:2]), functools.partial(rehearse, stage, shape))
-            for stage, shape in inputs
+            Work(stage.ways(*shape[:2]), functools.partial(rehearse, number))
+            for number, (stage, shape) in enumerate(inputs)
         ]
         return choose(self._arrays, works, budget)
 
@@ -116,7 +129,7 @@ class ImageDecoder(Decoder):
         arrays, ways = self._arrays, self._ways(shape, budget)
         result = arrays.empty(self.result_shape(shape))
         for sample in range(shape[0]):
-            x = Band(arrays.copy(channels_last(z[sample : sample + 1])), shape[2])
+            x = Band(arrays.copy(channels_last(z[sample : sample + 1]), FLOAT32), shape[2])
             for number, (stage, way) in enumerate(zip(self._stages, ways, strict=True), 1):
                 x = stage.run(arrays, x, way)
                 report(sample * len(ways) + number, shape[0] * len(ways))

@@ -79,6 +79,7 @@ class Loader:
 
     checkpoint: Checkpoint
     arrays: Arrays
+    dtype: int | None = None  # of the filters, if not the decoder's
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.checkpoint
@@ -112,4 +113,6 @@ class Loader:
 
     def _packed(self, weight: Any, bias: Any) -> Conv:
         upload = self.arrays.upload
-        return Conv(upload(np.moveaxis(weight, 1, -1)), upload(bias, FLOAT32), len(bias))
+        return Conv(
+            upload(np.moveaxis(weight, 1, -1), self.dtype), upload(bias, FLOAT32), len(bias)
+        )

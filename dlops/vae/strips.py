@@ -7,6 +7,7 @@ import dlops
 from dlops.dispatch import Array
 from dlops.vae.arrays import FLOAT32, Arrays
 from dlops.vae.layers import LAYOUTS, Conv, spans
+from dlops.vae.wide import Wide, doubled
 
 EPS = 1e-6
 
@@ -27,6 +28,7 @@ class Band:
     height: int
     top: int = 0
     stats: Array | None = None  # of the whole map
+    wide: Wide | None = None
 
     @property
     def width(self) -> int:
@@ -71,10 +73,40 @@ class Strips:
         return self._arrays.run(dlops.merge_stats, parts, counts, out=out)
 
 
+def normalised(
+    arrays: Arrays, source: Band, span: Span, norm: GroupNorm, activation: str | None
+) -> Band:
+    """Rows `span` of the source's GroupNorm, in a new band of the decoder's type."""
+    x, stats = source.rows(span), source.stats
+    assert stats is not None
+    out = arrays.empty(tuple(x.shape), FLOAT32 if source.wide else None)
+    terms = stats.shape[1], norm.weight, norm.bias
+    arrays.run(
+        dlops.group_norm, x, *terms, stats=stats, activation=activation, layout="NHWC", out=out
+    )
+    return Band(arrays.copy(out) if source.wide else out, source.height, span[0])
+
+
 def fused(
-    arrays: Arrays, conv: Conv, x: Array, out: Array, stats: Array | None, **options: Any
+    arrays: Arrays,
+    conv: Conv,
+    x: Array,
+    into: Band,
+    span: Span,
+    stats: Array | None,
+    *,
+    add: bool,
+    **options: Any,
 ) -> None:
-    """Writes `out`, and its statistics to `stats` if that is given."""
+    """Writes or adds rows `span` of `into`, and their statistics to `stats` if that is given."""
+    out = into.rows(span)
+    if add and into.wide:
+        into.wide.add(arrays, conv(arrays, x, arrays.empty(tuple(out.shape)), **options), out)
+        if stats is not None:
+            groups = stats.shape[1]
+            arrays.run(dlops.group_norm_stats, out, groups, eps=EPS, layout="NHWC", out=stats)
+        return
+    options["residual"] = out if add else None
     if stats is not None:
         out, options["stats_groups"] = (out, stats), stats.shape[1]
     arrays.run(
@@ -104,16 +136,19 @@ def convolve(
         shape = (1, span[1] - span[0], source.width * upsample, conv.width)
         into = Band(arrays.empty(shape), height, span[0])
     top, bottom = with_halo(span, height)
-    out = into.rows(span)
+    if norm is not None and (source.wide or into.wide):
+        source, norm = normalised(arrays, source, (top, bottom), norm, "silu"), None
+    x = source.rows((top // upsample, bottom // upsample))
+    if source.wide and upsample > 1:
+        x, upsample = doubled(arrays, x), 1
     options: dict[str, Any] = {
         "padding": ((int(span[0] == 0), int(span[1] == height)), (1, 1)),
         "upsample": upsample,
-        "residual": out if add else None,
     }
     if norm is not None:
         options |= {"norm_stats": source.stats, "norm_activation": "silu"}
         options |= {"norm_weight": norm.weight, "norm_bias": norm.bias}
-    fused(arrays, conv, source.rows((top // upsample, bottom // upsample)), out, stats, **options)
+    fused(arrays, conv, x, into, span, stats, add=add, **options)
     return into
 
 
@@ -129,6 +164,3 @@ class Upsampled:
         band = convolve(self._arrays, self._conv, self._small, odd, upsample=2)
         band.stats = self.stats
         return band
-
-    def release(self) -> None:
-        self._small.release()

@@ -18,9 +18,10 @@ from dlops.vae.rehearsal import Work, choose
 _HISTORY = 2  # the earlier frames that a causal filter reads
 _CUBE = (3, 3, 3)
 _EPS = 1e-26  # torch's `normalize` bounds a pixel's length by 1e-12
-# The latent frames of the first chunk and of each later one, fastest first. The first latent frame
-# decodes to a single picture. Longer chunks copy less history.
-_CHUNKINGS = ((3, 2), (1, 1))
+# The latent frames of a chunk, fastest first: longer chunks copy less history. The first chunk has
+# one more, which decodes to a single picture, unless memory is too short for that.
+_CHUNKINGS = ((5, 4), (3, 2), (2, 1), (1, 1))
+_CHUNK_PIXELS = 1 << 15  # the most of the latent's, which bounds the memory without a budget
 
 
 @dataclass
@@ -62,6 +63,11 @@ class _Clip:
 
 
 _Layer = Callable[[_Clip, Array], Array]
+
+
+def _chunkings(latent: Shape) -> list[Shape]:
+    pixels = latent[0] * latent[3] * latent[4]
+    return [(first, n) for first, n in _CHUNKINGS if n == 1 or n * pixels <= _CHUNK_PIXELS]
 
 
 def _frames(x: Array) -> Array:
@@ -175,7 +181,7 @@ class VideoDecoder(Decoder):
             return arrays.empty((samples, channels, end - first, *size))
 
         with arrays.working():
-            steps = self._run(arrays, sliceable(arrays, z), _CHUNKINGS[0], target)
+            steps = self._run(arrays, sliceable(arrays, z), _chunkings(shape)[0], target)
         while True:
             with arrays.working():  # the caller's code between chunks keeps its own settings
                 step = next(steps, None)
@@ -254,8 +260,8 @@ class VideoDecoder(Decoder):
             return self._fill(arrays, z, chunking, lambda done, total: None)
 
         if budget is None:
-            return _CHUNKINGS[0]
-        return choose(self._arrays, [Work(_CHUNKINGS, rehearse)], budget)[0]
+            return _chunkings(latent)[0]
+        return choose(self._arrays, [Work(_chunkings(latent), rehearse)], budget)[0]
 
     def _decode(self, z: Array, shape: Shape, budget: int | None, report: Progress) -> Array:
         return self._fill(self._arrays, z, self._chunking(shape, budget), report)
