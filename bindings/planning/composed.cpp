@@ -58,8 +58,9 @@ Declined cannot_fold(const ConvForward& conv) {
 FoldArgs fold_args(const View& weight, const View& folded, const Spatial& factor) {
   FoldArgs args{};
   args.dtype = weight.dtype;
-  args.elements = folded.elements();
-  args.channels = Divisor::of(weight.shape[kC]);
+  args.channels = weight.shape[kC];
+  args.rows = folded.elements() / std::max<i64>(weight.shape[kC], 1);
+  args.columns = Divisor::of(ceil_div(weight.shape[kC], i64{FoldArgs::kOwnedChannels}));
   args.filters = Divisor::of(weight.shape[kK]);
   args.channel_stride = weight.stride[kC];
   args.filter_stride = weight.stride[kK];
@@ -86,9 +87,9 @@ View fold_on_cpu(View weight, const Extents& shape, const Spatial& factor, Build
   builder.compute(1e-9 * folded.elements(), [=](const RunContext& context) {
     const i64 filters = shape[kG] * shape[kK], channels = shape[kC];
     cpu::run_each(filters, [&](i64 filter) {
-      const i64 size = args.elements / filters;
-      for (i64 row = filter * size; row < (filter + 1) * size; row += channels) {
-        float* const to = context.address<float>(folded) + row;
+      const i64 size = args.rows / filters;
+      for (i64 row = filter * size; row < (filter + 1) * size; ++row) {
+        float* const to = context.address<float>(folded) + row * channels;
         std::fill_n(to, channels, 0.f);
         for_each_term(args, row, [&](i64 offset) {
           const float* const from = context.address<float>(wide) + offset;
@@ -106,9 +107,9 @@ View fold(const ConvForward& conv, Builder& builder) {
     return fold_on_cpu(weight, folded_shape(conv), conv.upsample, builder);
   const View folded =
       builder.temporary("weight", weight.dtype, folded_shape(conv), kFiltersChannelsLast);
-  builder.launch("fold", {ceil_div(folded.elements(), FoldArgs::kThreads)},
-                 builder.device().memory_seconds(8.0 * folded.bytes()),
-                 fold_args(weight, folded, conv.upsample),
+  const FoldArgs unbound = fold_args(weight, folded, conv.upsample);
+  builder.launch("fold", {ceil_div(i64{unbound.rows} * unbound.columns.value, FoldArgs::kThreads)},
+                 builder.device().memory_seconds(4.0 * folded.bytes()), unbound,
                  [=](FoldArgs& args, const RunContext& context) {
                    args.weight = context.address(weight);
                    args.folded = context.address(folded);
