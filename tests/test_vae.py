@@ -66,7 +66,7 @@ def test_videos_match_diffusers_in_any_chunks(monkeypatch, frames):
     assert error(decoder(z, memory_budget=least_budget(decoder, z)), wanted) < CLOSE
     for latents, first in ((4, 17), (2, 9), (1, 5)):  # larger frames make shorter chunks
         monkeypatch.setattr(video, "_CHUNK_PIXELS", latents * 2 * 3 * 2)
-        chunks = list(decoder.chunks(z))
+        chunks = list(load("wan", z).chunks(z))
         assert chunks[0].shape[2] == min(first, wanted.shape[2])
         assert error(np.concatenate(chunks, 2), wanted) < CLOSE
 
@@ -118,6 +118,12 @@ def test_autograd_and_autocast_change_nothing():
         result = decoder(z.clone().requires_grad_())
     with torch.inference_mode():
         assert torch.equal(result, decoder(z))
+
+
+@pytest.mark.parametrize("name", ["sd", "wan"])
+def test_result_shape_takes_only_a_latents_shape(name):
+    with pytest.raises(dlops.InvalidValueError, match=r"shape \(4, 5, 6\); this decoder takes"):
+        load(name, np.zeros(1, np.float32)).result_shape((4, 5, 6))
 
 
 def test_jax_tracing_is_refused():
@@ -172,6 +178,15 @@ def test_torchs_peak_keeps_a_budget_from_the_first_call(name, size, dtype, place
     least = least_budget(decoder, z)
     for budget in (least, least * 1.5):
         assert 0.8 * least < torch_peak(partial(decoder, z, memory_budget=budget), z) <= budget
+
+
+def test_chunks_keep_a_budget_that_does_not_depend_on_the_frames():
+    z = torch.from_numpy(latent("wan", 9, 3, 4))
+    decoder = load("wan", z)
+    least = least_budget(decoder.chunks, z)
+    assert least == least_budget(decoder.chunks, torch.cat([z] * 50, 2))
+    chunks = decoder.chunks(z, memory_budget=least)
+    assert 0.8 * least < torch_peak(lambda: sum(1 for _ in chunks), z) <= least
 
 
 def test_video_memory_does_not_grow_with_the_frames():

@@ -162,15 +162,23 @@ def test_decode_writes_a_png(tmp_path):
     assert_picture(tmp_path / "out.png", expected("sd", z)[0])
 
 
-def test_decode_writes_frames(tmp_path, capsys):
+@pytest.mark.parametrize("more", [(), ("--memory-budget", "1G")])
+def test_decode_writes_frames(tmp_path, capsys, more):
     z = latent("wan", 4, 2, 3)
     tensors = {"latent_tensor": torch.from_numpy(z), "latent_format_version_0": torch.zeros(0)}
     safetensors.save_file(tensors, tmp_path / "z.latent")
-    assert decode(tmp_path, "wan", "z.latent", "frames", "--json") == 0
+    assert decode(tmp_path, "wan", "z.latent", "frames", "--json", *more) == 0
     files, wanted = json.loads(capsys.readouterr().out)["files"], expected("wan", z)[0]
     assert len(files) == 13
     for frame, file in enumerate(files):
         assert_picture(file, wanted[:, frame])
+
+
+def test_decode_holds_a_video_to_its_budget(tmp_path, capsys):
+    np.save(tmp_path / "z.npy", latent("wan", 2, 2, 3))
+    assert decode(tmp_path, "wan", "z.npy", "frames", "--memory-budget", "1K") != 0
+    assert "needs at least" in capsys.readouterr().err
+    assert not (tmp_path / "frames").exists()
 
 
 @pytest.mark.parametrize(
@@ -183,6 +191,7 @@ def test_decode_writes_frames(tmp_path, capsys):
         (np.full((4, 2, 2), np.nan), (), "NaN"),
         (np.zeros((4, 2, 2)), ("--memory-budget", "1K"), "needs at least"),
         (np.zeros((4, 2, 2)), ("--memory-budget", "lots"), "not a size"),
+        (np.zeros((4, 2, 2)), ("-o", "out.jpg"), "pass a .png"),
         (np.zeros((4, 2, 2)), ("--scale", "0"), "give no latent"),
     ],
 )

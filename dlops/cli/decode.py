@@ -23,6 +23,7 @@ from .output import format_seconds, print_json
 from .problem import add_dtype_argument
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30}
+_OTHER_FORMATS = (".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".mp4", ".webm")
 _LATENT_NAMES = ("latent_tensor", "latents", "latent", "samples")
 
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, help="a .png, or a folder for several pictures")
     add_device_argument(parser)
     add_dtype_argument(parser, None, "default: bf16 on a GPU, fp32 on the CPU")
-    add("--memory-budget", metavar="BYTES", help="such as 512M or 1.5G; for pictures")
+    add("--memory-budget", metavar="BYTES", help="such as 512M or 1.5G")
     add("--scale", type=float, default=1.0, help="decode latent / SCALE + SHIFT")
     add("--shift", type=float, default=0.0)
 
@@ -76,7 +77,7 @@ def _pictures(decoder: Any, z: dlops.Tensor, budget: int | None) -> Iterator[dlo
             progress = show if sys.stderr.isatty() else None
             yield decoder(sample, memory_budget=budget, progress=progress)[0]
         else:
-            for chunk in decoder.chunks(sample):
+            for chunk in decoder.chunks(sample, memory_budget=budget):
                 yield from (chunk[0, :, frame] for frame in range(chunk.shape[2]))
 
 
@@ -97,6 +98,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--scale {args.scale:g} and --shift {args.shift:g} give no latent")
     if not args.output.parent.is_dir():
         raise ValueError(f"cannot write {args.output}: there is no folder {args.output.parent}")
+    if args.output.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(f"cannot write {args.output}: pass a .png, or a folder for several")
     latent = _read_latent(args.latent) / np.float32(args.scale) + np.float32(args.shift)
     dtype = args.dtype or ("float32" if device == "cpu" else "bfloat16")
     decoder = load_decoder(args.vae, like=dlops.empty((1,), dtype, device))
@@ -104,8 +107,6 @@ def run(args: argparse.Namespace) -> int:
     z = z[None] if z.ndim == len(decoder.latent_axes) + 1 else z
     samples, channels, *frames, height, width = decoder.result_shape(decoder.latent_shape(z))
     count, single = samples * math.prod(frames), args.output.suffix.lower() == ".png"
-    if frames and budget is not None:
-        raise ValueError("a video is always decoded a few frames at a time; drop --memory-budget")
     if channels not in (3, 4):
         raise ValueError(f"{args.vae} decodes to {channels} channels, and a PNG takes 3 or 4")
     if single and count != 1:

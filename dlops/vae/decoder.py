@@ -26,7 +26,7 @@ class Decoder(ABC):
         """Returns what diffusers' `vae.decode(z).sample` does. It has no gradient.
 
         Args:
-            z: The latent, channels first, of any float type, on the decoder's device.
+            z: The latent, channels first, of 16 or 32 bits, on the decoder's device.
             memory_budget: The most bytes to hold at a time, beyond the weights and `z`. The
                 result counts. If it is too small, `BudgetError` comes before any work.
             progress: Called with (steps done, all steps). The device is waited for each time.
@@ -45,9 +45,12 @@ class Decoder(ABC):
                 self._decode(sliceable(self._arrays, z), shape, budget, report)
             )
 
-    @abstractmethod
     def result_shape(self, latent: Shape) -> Shape:
         """The shape of what a latent of this shape decodes to."""
+        return self._result_shape(self._checked(tuple(latent)))
+
+    @abstractmethod
+    def _result_shape(self, latent: Shape) -> Shape: ...
 
     @abstractmethod
     def _decode(self, z: Array, shape: Shape, budget: int | None, report: Progress) -> Array: ...
@@ -55,15 +58,19 @@ class Decoder(ABC):
     def latent_shape(self, z: Array) -> Shape:
         """The shape of `z`, if this decoder can take it."""
         view = describe(z, "z")
-        shape, axes = tuple(view.shape), ["N", str(self.latent_channels), *self.latent_axes]
+        shape = self._checked(tuple(view.shape))
+        if view.device != self._arrays.device:
+            here, there = map(views.device_name, (view.device, self._arrays.device))
+            raise InvalidValueError(f"z is on {here}; move it to the decoder's device, {there}")
+        return shape
+
+    def _checked(self, shape: Shape) -> Shape:
+        axes = ["N", str(self.latent_channels), *self.latent_axes]
         if len(shape) != len(axes) or shape[1] != self.latent_channels or 0 in shape[2:]:
             raise InvalidValueError(
                 f"z has the shape {shape}; this decoder takes ({', '.join(axes)}), "
                 "with at least one pixel"
             )
-        if view.device != self._arrays.device:
-            here, there = map(views.device_name, (view.device, self._arrays.device))
-            raise InvalidValueError(f"z is on {here}; move it to the decoder's device, {there}")
         return shape
 
     @staticmethod

@@ -94,7 +94,7 @@ class ImageDecoder(Decoder):
         self.latent_channels = loader.checkpoint.shape(f"{first}.weight")[1]
         self._ways = functools.lru_cache(maxsize=64)(self._choose_ways)
 
-    def result_shape(self, latent: Shape) -> Shape:
+    def _result_shape(self, latent: Shape) -> Shape:
         height, width, channels = self._maps(latent)[-1]
         return latent[0], channels, height, width
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -163,7 +164,7 @@ class VideoDecoder(Decoder):
         }
         self._chunking = functools.lru_cache(maxsize=64)(self._choose_chunking)
 
-    def result_shape(self, latent: Shape) -> Shape:
+    def _result_shape(self, latent: Shape) -> Shape:
         in_time, in_space = (
             sum(isinstance(layer, kind) for layer in self._layers)
             for kind in (_DoubleFrames, _DoubleSize)
@@ -172,16 +173,18 @@ class VideoDecoder(Decoder):
         frames = (frames - 1 << in_time) + 1 if frames else 0
         return samples, self._conv_out.width, frames, height << in_space, width << in_space
 
-    def chunks(self, z: Array) -> Iterator[Array]:
-        """Yields the result a few frames at a time, so that a long video is never held whole."""
+    def chunks(self, z: Array, *, memory_budget: float | None = None) -> Iterator[Array]:
+        """Yields the result a few frames at a time, so that a long video is never held whole.
+
+        `memory_budget` is as for a call. In place of the result, it counts the latest two chunks.
+        """
         arrays, shape = self._arrays, self.latent_shape(z)
-        samples, channels, _, *size = self.result_shape(shape)
-
-        def target(first: int, end: int) -> Array:
-            return arrays.empty((samples, channels, end - first, *size))
-
+        chunking = self._chunking(shape, self._budget(memory_budget), False)
         with arrays.working():
-            steps = self._run(arrays, sliceable(arrays, z), _chunkings(shape)[0], target)
+            return self._exported(self._run(arrays, sliceable(arrays, z), chunking, None))
+
+    def _exported(self, steps: Iterator[tuple[Array, int]]) -> Iterator[Array]:
+        arrays = self._arrays
         while True:
             with arrays.working():  # the caller's code between chunks keeps its own settings
                 step = next(steps, None)
@@ -231,10 +234,10 @@ class VideoDecoder(Decoder):
         arrays.run(dlops.copy, wide, out=channels_last(out))
 
     def _run(
-        self, arrays: Arrays, z: Array, chunking: Shape, target: Callable[[int, int], Array]
+        self, arrays: Arrays, z: Array, chunking: Shape, result: Array | None
     ) -> Iterator[tuple[Array, int]]:
-        """Writes each chunk to `target(first frame, end)`. Yields that, and the latents done."""
-        shape, clip = tuple(z.shape), _Clip(arrays)
+        """Yields each chunk, which is new or a part of `result`, and the latent frames done."""
+        shape, clip, written = tuple(z.shape), _Clip(arrays), 0
         for start, end in arrays.visited(spans(shape[2], chunking[1], first=chunking[0])):
             clip.is_first, clip.is_last = start == 0, end == shape[2]
             x = self._post_quant(arrays, arrays.copy(channels_last(z[:, :, start:end])))
@@ -242,7 +245,11 @@ class VideoDecoder(Decoder):
             for layer in self._layers:
                 x = layer(clip, x)
             x = clip.causal(self._conv_out, x, self._gamma_out)
-            out = target(*(self.result_shape((*shape[:2], n, 1, 1))[2] for n in (start, end)))
+            if result is None:
+                out = arrays.empty((shape[0], x.shape[-1], *x.shape[1:-1]))
+            else:
+                out = result[:, :, written : written + x.shape[1]]
+            written += x.shape[1]
             self._clamp(arrays, x, out)
             del x
             yield out, end
@@ -250,18 +257,21 @@ class VideoDecoder(Decoder):
     def _fill(self, arrays: Arrays, z: Array, chunking: Shape, report: Progress) -> Array:
         result = arrays.empty(self.result_shape(tuple(z.shape)))
         if z.shape[0]:
-            for _, done in self._run(arrays, z, chunking, lambda a, b: result[:, :, a:b]):
+            for _, done in self._run(arrays, z, chunking, result):
                 report(done, z.shape[2])
         return result
 
-    def _choose_chunking(self, latent: Shape, budget: int | None) -> Shape:
-        def rehearse(arrays: Arrays, chunking: Any) -> object:
+    def _choose_chunking(self, latent: Shape, budget: int | None, keeps_result: bool) -> Shape:
+        def rehearse(arrays: Arrays, chunking: Any) -> None:
             z = arrays.empty((1,)).as_strided(latent, (0,) * len(latent))
-            return self._fill(arrays, z, chunking, lambda done, total: None)
+            if keeps_result:
+                self._fill(arrays, z, chunking, lambda done, total: None)
+            else:
+                deque(self._run(arrays, z, chunking, None), maxlen=1)
 
         if budget is None:
             return _chunkings(latent)[0]
         return choose(self._arrays, [Work(_chunkings(latent), rehearse)], budget)[0]
 
     def _decode(self, z: Array, shape: Shape, budget: int | None, report: Progress) -> Array:
-        return self._fill(self._arrays, z, self._chunking(shape, budget), report)
+        return self._fill(self._arrays, z, self._chunking(shape, budget, True), report)
