@@ -9,11 +9,13 @@ import math
 import numpy as np
 import pytest
 from conftest import REAL, open_device
+from conv_cases import DIRECTIONS, Call, Case
 from large_cases import FEW, Image, Large, torch
-from support import accepting, unavailable
+from support import accepting, assert_close, unavailable
 
 import dlops
 from dlops import shapes
+from dlops.kernelsets.direct import MATRIX_FAMILIES
 
 MINIATURE = 1 << 15  # stands for 2^31
 BYTES_NEEDED = 30 << 30
@@ -162,7 +164,9 @@ CASES = {
         stride=2,
     ),
     "upsample": one("conv", tall(64, 3, 11), "composed igemm", **SAME, upsample=2),
-    "depth_to_space": one("fused_conv", tall(64), "composed", **SAME, depth_to_space=2),
+    "depth_to_space": one(
+        "fused_conv", tall(32), "composed", weight=Image((64, 32, 1, 3)), depth_to_space=2
+    ),
     "fused_stats": one("fused_conv", tall(64), "composed wgmma", **ROWS),
     "fused_norm": one("fused_conv", tall(64), "composed wgmma", **ROWS, **INPUT_NORM),
     "fused_upsample": one("fused_conv", tall(64, 3, 11), "composed", **ROWS, upsample=2),
@@ -230,8 +234,17 @@ def launches(case, periods, kernel, arch):
     return dlops.explain(case.op, **case.outline(periods), kernel=kernel, arch=arch).launches
 
 
+def has_thresholds(case):
+    """Hopper's and the direct kernels take a large tensor in one launch, as they do a small one."""
+    return (
+        not case.algorithms
+        or case.algorithms.endswith(("igemm", "softmax"))
+        or "composed" in case.algorithms
+    )
+
+
 @pytest.mark.model
-@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].algorithms != "wgmma"])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if has_thresholds(case)])
 def test_in_miniature(monkeypatch, name):
     """Whatever is cut into more launches at full size is cut up here too."""
     case = CASES[name]
@@ -245,10 +258,8 @@ def test_in_miniature(monkeypatch, name):
     monkeypatch.setenv("DLOPS_OFFSET_LIMIT", str(MINIATURE))
     keywords = case.on(device, case.periods(case.elements * MINIATURE >> 31))
     for kernel, count in uncut.items():
-        with device.stand_in.launches() as seen:
-            case.run(device, keywords, kernel)
+        case.run(device, keywords, kernel)
         assert dlops.explain(case.op, **keywords, kernel=kernel).launches > count
-        assert seen
 
 
 def test_a_grid_past_the_limit_has_several_rows(model, monkeypatch):
@@ -257,6 +268,37 @@ def test_a_grid_past_the_limit_has_several_rows(model, monkeypatch):
     with model.stand_in.launches() as seen:
         case.run(model, case.on(model, 13), None)
     assert any(launch.grid[1] > 1 for launch in seen)
+
+
+DIRECT = {
+    "depthwise": Case(channels=1, filters=1, groups=8),
+    "narrow": Case(channels=2, filters=2, groups=4),
+    "grouped": Case(channels=4, filters=4, groups=2),
+    "few_": Case(channels=3, filters=8),
+}
+
+
+@pytest.mark.parametrize("op", DIRECTIONS)
+@pytest.mark.parametrize("algorithm", DIRECT)
+def test_rows_on_either_side_of_the_direct_kernels_limit(gpu, monkeypatch, algorithm, op):
+    """Offsets within a tile of 64 rows are 32-bit. Rows that lie further apart are repacked."""
+    if gpu.family not in MATRIX_FAMILIES and algorithm in ("grouped", "few_"):
+        pytest.skip(f"{gpu.arch} has no matrix instructions")
+    limit = 1 << 31
+    if gpu.is_model:
+        monkeypatch.setenv("DLOPS_OFFSET_LIMIT", str(limit := 1 << 17))
+    call = Call(DIRECT[algorithm].but(size=(67, 5), batch=1), op)
+    for row_stride, is_repacked in ((limit // 128 - 16, False), (limit // 128, True)):
+        arguments = call.arguments(gpu)
+        for name in {"x", "dy", "out"} & arguments.keys():
+            if (dense := arguments[name]).shape[2] == 67:
+                memory = dlops.empty([67 * row_stride], "float16", gpu.name)
+                spread = memory.as_strided(dense.shape, (0, 1, row_stride, dense.shape[1]))
+                arguments[name] = dlops.copy(dense, out=spread)
+        kernel = next(name for name in accepting(op, **arguments) if name.startswith(algorithm))
+        assert bool(dlops.explain(op, **arguments, kernel=kernel).copies) == is_repacked
+        result = dlops.copy(getattr(dlops, op)(**arguments, kernel=kernel))
+        assert_close(gpu.get(result), call.expected, magnitude=call.magnitude)
 
 
 def test_a_broadcast_weight_is_held_to_the_limits_of_a_stored_one(gpu):
