@@ -163,6 +163,22 @@ def test_what_cannot_be_fused_is_not(forward):
     assert not report(ours)[0].note.startswith("fused")
 
 
+def test_batches_are_counted_in_one_call_even_if_the_model_fails():
+    def layers():
+        return nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()
+
+    twice = nn.Sequential(*layers())
+    net = optimize(nn.Sequential(*layers(), twice, twice, nn.Linear(5, 2)))
+    with torch.profiler.profile() as profile:
+        net(images())
+    calls = [event.name for event in profile.events() if event.cpu_parent is None]
+    assert (calls.count("aten::_foreach_add_"), calls.count("aten::add_")) == (1, 1)
+    with pytest.raises(RuntimeError, match="shapes"):
+        net(torch.randn(3, 3, 4, 4))
+    net[1](images())
+    assert (net[1].num_batches_tracked, twice[1].num_batches_tracked) == (3, 4)
+
+
 def test_hooks_and_direct_calls_see_tensors():
     net, seen = optimize(Net()), []
     assert type(net.stem[1](torch.randn(2, 4, 3, 3))) is torch.Tensor

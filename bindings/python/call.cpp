@@ -292,7 +292,7 @@ class Call {
       const Slot& slot = slots_[i];
       if (slot.adapter == nullptr || slot.adapter->written.is_none()) continue;
       if (i >= input_count_ || (i < 64 && (prepared_->mutated >> i & 1))) {
-        slot.adapter->written(slot.object.get());
+        slot.adapter->written(Ref(PyTuple_Pack(1, slot.object.get())).get());
       }
     }
   }

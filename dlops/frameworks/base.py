@@ -27,8 +27,8 @@ class Adapter:
 
     # Asked of the first argument: whether the call must take `route`, whatever its tensors.
     intercepts: Callable[[], bool] | None = None
-    # Told of each tensor of the caller's that an op has written.
-    written: Callable[[Any], None] | None = None
+    # Told of each tensor of the caller's that an op has written, in a tuple as torch takes it.
+    written: Callable[[tuple[Any]], None] | None = None
     # What bindings/python/torch_reader.h needs to read the usual tensors without calling `read`.
     reader: tuple[Any, ...] | None = None
     results_are_row_major = False

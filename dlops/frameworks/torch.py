@@ -70,7 +70,7 @@ def _on_huge_pages(result: torch.Tensor) -> torch.Tensor:
 class TorchAdapter(Adapter):
     def __init__(self) -> None:
         self.intercepts = intercepts
-        self.written = torch.autograd.graph.increment_version
+        self.written = torch._C._increment_version
         if _CAN_BORROW:
             storage = torch.Tensor.untyped_storage, torch.UntypedStorage.data_ptr
             self.reader = (_EXCHANGE_API, _is_grad_enabled, torch.Tensor.is_neg, *storage)
@@ -115,10 +115,11 @@ class TorchAdapter(Adapter):
         return partial(torch.empty_like, template)
 
     def scratch_allocator(self, device: Device) -> ScratchAllocator:
-        empty = torch.empty(0, dtype=torch.uint8, device=_torch_device(device)).new_empty
+        # A bare storage, whose __init__ does nothing, takes half the time of a tensor.
+        place, new = _torch_device(device), torch.UntypedStorage.__new__
 
         def allocate(size: int) -> tuple[object, int]:
-            memory = empty(size)
+            memory = new(torch.UntypedStorage, size, device=place)
             return memory, memory.data_ptr()
 
         return allocate

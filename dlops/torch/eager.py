@@ -29,8 +29,8 @@ class _Backward:
         options: Options,
         needs_input_grad: tuple[bool, ...],
         types: tuple[type, ...],
-        first_shape: Sequence[int],
-        first_strides: Sequence[int],
+        first_shape: tuple[int, ...],
+        first_strides: tuple[int, ...],
         second_shape: Sequence[int] | None,
         leaf_dtype: torch.dtype | None,
     ) -> None:

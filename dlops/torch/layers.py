@@ -8,6 +8,7 @@ from torch import nn
 
 import dlops
 from dlops.ops.table import BATCH_NORM, BATCH_NORM_TRAINING, CONV
+from dlops.torch import counters
 from dlops.torch.deferred import Deferred
 from dlops.torch.frontend import call_from_module
 
@@ -92,7 +93,7 @@ def _batch_norm_forward(module: Any, x: Any, to_channels_last: bool, defers: boo
         return None
     module._check_input_dim(x)
     if training:
-        count.add_(1)
+        counters.increment(count)
     weight, bias = _weight_and_bias(module)
     return batch_norm(x, mean, var, weight, bias, training, momentum, module.eps, defers)
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from dlops.errors import InvalidTypeError
-from dlops.torch import fusion
+from dlops.torch import counters, fusion
 from dlops.torch.deferred import Deferred
 from dlops.torch.layers import FORWARDS, channels_last
 from dlops.torch.redirect import Redirect, ViewAsReshape
@@ -197,7 +197,7 @@ def _run(plan: _Plan, original: Any, module: Any, args: Any, kwargs: dict[str, A
     elif fuses:
         token = _DEFERRING.set(tuple(map(module._modules.get, plan.fused)))
         try:
-            result = original(module, *args, **kwargs)
+            result = counters.gathering(original, module, *args, **kwargs)
         finally:
             _DEFERRING.reset(token)
     else:
@@ -212,8 +212,9 @@ def _is_observed(parent: nn.Module) -> bool:
         return True
     if everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
         return True
-    return any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        for m in parent._modules.values()
-        if m is not None
-    )
+    for m in parent._modules.values():
+        if m is not None and (
+            m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+        ):
+            return True
+    return False

@@ -37,8 +37,8 @@ class GradientOrder:
         self,
         op: Op,
         settings: Settings,
-        shape: Sequence[int],
-        strides: Sequence[int],
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
         second_shape: Sequence[int] | None,
     ) -> None:
         layout = settings.get("layout")
