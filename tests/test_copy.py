@@ -48,6 +48,14 @@ def test_backward_data_weights(device, order, step):
     check(device, flipped, canaried(np.zeros_like(flipped), (1, 2, 3, 0), 0))
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("width", "margin"), [(24, 0), (12, 4), (12, 2), (6, 4)])
+def test_conversions_of_whole_and_broken_vectors(device, half, width, margin):
+    for source, target in ((DTYPES[half], np.float32), (np.float32, DTYPES[half])):
+        data = canaried(values((3, 130, width), source), None, (0, 1, margin))
+        check(device, data, canaried(np.zeros(data.shape, target), None, (0, 1, margin)))
+
+
 def random_view(rng, data):
     """The same values with a random axis order, gaps, steps and directions."""
     steps = [rng.choice([1, 1, 1, 1, -1, 2]) for _ in data.shape]

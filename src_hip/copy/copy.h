@@ -55,6 +55,8 @@ struct Move {
     if (args.mode == Args::Mode::move2) return move<u16>(args);
     if (args.mode == Args::Mode::gather2) return gather<u16>(args);
     if (args.mode == Args::Mode::gather4) return gather<u32>(args);
+    if (args.mode == Args::Mode::narrow) return narrow(args);
+    if (args.mode == Args::Mode::widen) return widen(args);
     each_item<1>(
         args,
         [&](const CopyPlace& place, u32) {
@@ -88,8 +90,8 @@ struct Move {
     }
   }
 
-  template <class Item>
-  DLOPS_DEVICE static void move(const Args& args) {
+  template <class Item, class Store>
+  DLOPS_DEVICE static void move(const Args& args, Store store) {
     each_item<1>(
         args,
         [&](const CopyPlace& place, u32) {
@@ -97,7 +99,36 @@ struct Move {
           if (place.valid) item = *reinterpret_cast<const Item*>(args.from + place.from);
           return item;
         },
-        [](char* to, Item item) { *reinterpret_cast<Item*>(to) = item; });
+        store);
+  }
+
+  template <class Item>
+  DLOPS_DEVICE static void move(const Args& args) {
+    move<Item>(args, [](char* to, Item item) { *reinterpret_cast<Item*>(to) = item; });
+  }
+
+  template <class T>
+  using Few = Vector<T, Args::kConvertedTogether>;
+
+  template <class To, class From>
+  DLOPS_DEVICE static void store_as(char* to, const Few<From>& item) {
+    float values[Args::kConvertedTogether];
+    DLOPS_UNROLL
+    for (int index = 0; index < Args::kConvertedTogether; ++index) values[index] = item[index];
+    store_vector(reinterpret_cast<To*>(to), Few<To>::rounded(values));
+  }
+
+  DLOPS_DEVICE static void narrow(const Args& args) {
+    move<Few<f32>>(args, [&](char* to, const Few<f32>& item) {
+      args.to_dtype == DType::f16 ? store_as<f16>(to, item) : store_as<bf16>(to, item);
+    });
+  }
+
+  DLOPS_DEVICE static void widen(const Args& args) {
+    move<Few<f16>>(args, [&](char* to, const Few<f16>& item) {
+      if (args.from_dtype == DType::f16) return store_as<f32>(to, item);
+      store_as<f32>(to, bit_cast<Few<bf16>>(item));
+    });
   }
 
   template <class Bits>

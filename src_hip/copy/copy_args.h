@@ -16,9 +16,10 @@ struct CopyAxis {
 // Consecutive threads take consecutive items of the target.
 struct MoveArgs {
   static constexpr int kItemsPerThread = 4;
-  // An item is 2, 4 or 16 bytes; a vector gathered from 2- or 4-byte elements; or a converted
-  // value.
-  enum class Mode : i32 { move2, move4, move16, gather2, gather4, convert };
+  static constexpr int kConvertedTogether = 4;
+  // An item is 2, 4 or 16 bytes; a vector gathered from 2- or 4-byte elements; a converted value;
+  // or a few neighbours, converted from or to float32.
+  enum class Mode : i32 { move2, move4, move16, gather2, gather4, convert, narrow, widen };
 
   const char* from;
   char* to;

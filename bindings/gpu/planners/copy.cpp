@@ -175,12 +175,17 @@ class Piece {
     }
     const bool gathers =
         from_.dtype == to_.dtype && unit < kVectorBytes && stores(inner, kVectorBytes);
-    const int joined = unit / element;
+    const int few = MoveArgs::kConvertedTogether, from_element = size_of(from_.dtype);
+    const bool resizes_few =
+        from_element != element && loads(inner, few * from_element) && stores(inner, few * element);
+    const int joined = resizes_few ? few : unit / element;
     inner = {inner.extent / joined, inner.valid / joined, inner.from_stride * joined,
              inner.to_stride * joined};
     if (gathers) {
       args.mode = unit == 2 ? gather2 : gather4;
       inner.extent /= kVectorBytes / unit;
+    } else if (resizes_few) {
+      args.mode = element < from_element ? narrow : widen;
     } else {
       args.mode = from_.dtype != to_.dtype ? convert
                   : unit == 2              ? move2
