@@ -16,6 +16,8 @@ struct Spread {
 
   template <int kCount>
   DLOPS_DEVICE void add(const Vector<T, 8> (&values)[kCount], const bool (&exists)[kCount]) {
+    // Added one by one, a large image's terms would fall below the totals' last place.
+    float new_sum[2] = {}, new_squares[2] = {};
     DLOPS_UNROLL
     for (int turn = 0; turn < kCount; ++turn) {
       if (!exists[turn]) continue;
@@ -24,10 +26,15 @@ struct Spread {
         const int quad = element / Moments::kChannels;
         if (element % Moments::kChannels == 0 && count == 0.f) pivot[quad] = values[turn][element];
         const float difference = values[turn][element] - pivot[quad];
-        sum[quad] += difference;
-        squares[quad] = fused_multiply_add(difference, difference, squares[quad]);
+        new_sum[quad] += difference;
+        new_squares[quad] = fused_multiply_add(difference, difference, new_squares[quad]);
       }
       count += Moments::kChannels;
+    }
+    DLOPS_UNROLL
+    for (int quad = 0; quad < 2; ++quad) {
+      sum[quad] += new_sum[quad];
+      squares[quad] += new_squares[quad];
     }
   }
 
