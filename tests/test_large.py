@@ -313,3 +313,17 @@ def test_a_broadcast_weight_is_held_to_the_limits_of_a_stored_one(gpu):
     assert plan((1, 8, 1, 1), (2**31 + 8, 8, 1, 1)).launches > 4
     with pytest.raises(dlops.InvalidValueError, match=r"at most 2\^30 elements"):
         plan((1, 8, 2**15, 2**15), (8, 8, 2**15, 2**15))
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "reason"),
+    [
+        ("rms_norm", [(1, 2, 2**31 + 1)], "2147483649 pixels in a frame"),
+        ("softmax", [(1, 2**30 + 1)], r"at most 2\^30 channels"),
+        ("conv", [(1, 8, 3, 2**27), (8, 8, 3, 3)], "igemm: a filter, or the input that one output"),
+    ],
+)
+def test_past_every_kernels_limit_the_error_says_which(model, op, operands, reason):
+    tensors = [torch.empty(shape, device="meta") for shape in operands]
+    with pytest.raises(dlops.UnsupportedError, match=reason):
+        dlops.explain(op, *tensors, arch=model.arch)

@@ -72,9 +72,16 @@ Schedule select(const Problem& problem, const Device& device, std::string_view k
     fail(DLOPS_ERROR_VALUE, "kernel='", kernel, "' cannot serve this ", op_name(problem), ": ",
          *best.declined, "; leave kernel out to let dlops choose");
   }
+  // Most algorithms decline for their kind of layer, and only one of them for the size.
+  std::map<std::string, std::string> last_reasons;
+  for (const Candidate& each : found)
+    last_reasons[each.schedule.instance->algorithm] = *each.declined;
+  std::string reasons;
+  for (const auto& [algorithm, reason] : last_reasons) {
+    reasons += concat(reasons.empty() ? "" : "; ", algorithm, ": ", reason);
+  }
   fail(DLOPS_ERROR_UNSUPPORTED, "no kernel of ", device.name, " serves this ", op_name(problem),
-       " (", found.back().kernel(), ": ", *found.back().declined,
-       "); split the call into smaller ones");
+       " (", reasons, "); split the call into smaller ones");
 }
 
 }  // namespace dlops
