@@ -148,7 +148,7 @@ def test_memory_stays_flat_over_many_calls(device, monkeypatch):
         return np.array([sys.getallocatedblocks(), heap_bytes(), pooled, mapped_bytes()])
 
     before = use_after(600)
-    objects, heap, pooled, mapped = use_after(CALLS) - before
+    objects, heap, pooled, mapped = (use_after(CALLS) - before).tolist()
     print(f"{CALLS} calls added {objects=}, and in bytes {heap=}, {pooled=}, {mapped=}")
     assert objects < 500
     assert heap < 48_000  # malloc's least block, lost in a third of 6,000 calls, makes 64,000

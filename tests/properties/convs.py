@@ -150,12 +150,10 @@ def fused_conv(draw):
     if layer.filters % math.prod(factors) == 0:
         arguments["depth_to_space"] = factors
     arguments["per_frame"] = rank == 3 and draw.chance(0.5)
-    summed = arguments  # the same convolution, of its input after the norm
+    terms = arguments
     if not layer.history and draw.chance(0.6):
-        summed = _add_input_norm(draw, arguments)
-    magnitude = size_of_terms("fused_conv", summed)
-    if arguments.get("norm_activation") not in (None, "relu"):  # the input is rounded
-        magnitude *= 1 + ROUNDING[draw.dtype_name] / SUM_TOLERANCE
+        terms = _add_input_norm(draw, arguments)
+    magnitude = size_of_terms("fused_conv", terms)
     if draw.chance(0.4):
         arguments["residual"] = draw.numpy.standard_normal(magnitude.shape).astype(draw.dtype)
         magnitude += np.abs(arguments["residual"].astype(np.float64))
@@ -175,7 +173,10 @@ def fused_conv(draw):
 
 
 def _add_input_norm(draw, arguments):
-    """Its values have few bits, so that only a smooth activation leaves anything to round."""
+    """Its values have few bits, so that only a smooth activation leaves anything to round.
+
+    Returns the arguments of the plain convolution whose terms bound the error.
+    """
     shape, per_frame = arguments["x"].shape, arguments["per_frame"]
     rows, groups = shape[0] * (shape[2] if per_frame else 1), draw.divisor(shape[1])
     norm = exact_norm(draw.numpy, rows, groups, shape[1], draw.dtype)
@@ -184,6 +185,10 @@ def _add_input_norm(draw, arguments):
     norm["norm_activation"] = draw.pick([None, None, "silu", draw.activation()])
     x = grid(draw.numpy, shape, draw.dtype)
     options = {name.removeprefix("norm_"): value for name, value in norm.items()}
-    summed = arguments | {"x": reference.group_norm(x, groups, per_frame=per_frame, **options)}
+    activation = options.pop("activation")
+    size = np.abs(reference.group_norm(x, groups, per_frame=per_frame, **options))
+    if activation not in (None, "relu"):
+        size *= 1 + ROUNDING[draw.dtype_name] / SUM_TOLERANCE
+    terms = arguments | {"x": size}
     arguments |= {"x": x, **norm}
-    return summed
+    return terms
