@@ -116,7 +116,8 @@ class TorchAdapter(Adapter):
 
     def scratch_allocator(self, device: Device) -> ScratchAllocator:
         # A bare storage, whose __init__ does nothing, takes half the time of a tensor.
-        place, new = _torch_device(device), torch.UntypedStorage.__new__
+        new: Any = torch.UntypedStorage.__new__
+        place = _torch_device(device)
 
         def allocate(size: int) -> tuple[object, int]:
             memory = new(torch.UntypedStorage, size, device=place)
