@@ -222,9 +222,11 @@ class Narrow(Config):
 
 DEPTHWISE = (
     Depthwise(columns=7, blocks=3),
+    Depthwise(vector=4, blocks=3),
     Depthwise(stride=2, blocks=3),
     Depthwise(spread=2),
     Depthwise(gradient=True),
+    Depthwise(gradient=True, vector=4, columns=2, blocks=3),
     Depthwise(gradient=True, stride=2, blocks=3),
     Depthwise(side=5, blocks=3),
     Depthwise(side=5, stride=2, blocks=2),
@@ -232,7 +234,9 @@ DEPTHWISE = (
     Depthwise(side=5, gradient=True, blocks=3),
     Depthwise(side=5, gradient=True, stride=2, blocks=2),
     Depthwise(side=7, blocks=2),
+    Depthwise(side=7, vector=1, columns=7, blocks=3),
     Depthwise(side=7, gradient=True, blocks=2),
+    Depthwise(side=7, gradient=True, vector=1, columns=7, blocks=3),
     Depthwise(depth=3, columns=7, blocks=2),
     Depthwise(depth=3, gradient=True, blocks=2),
 )

@@ -67,7 +67,9 @@ struct ConvNorm {
     Vector<T, 8> vectors[kTurns];
     DLOPS_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      load_16_bytes(vectors[turn].word, first + turn * kPixelStep * kRowBytes);
+      // The last turn has only the halo, and the rest of it would lie in the next stage.
+      const bool within = turn + 1 < kTurns || mask >> turn & 1;
+      load_16_bytes(vectors[turn].word, first + (within ? turn * kPixelStep * kRowBytes : 0));
     }
     DLOPS_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {

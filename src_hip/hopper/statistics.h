@@ -72,17 +72,27 @@ struct MergeMoments {
     Moments of_wave[kWaves];
   };
 
-  static DLOPS_DEVICE void run(const Args& args, Shared& shared) {
+  static DLOPS_DEVICE Moments moments_at(const Args& args, u32 group, u32 index) {
     constexpr u32 kRows = Moments::kPerBlockAndChannels;
-    const u32 group = block_x();
+    const u32 quad = group * args.group_quads.value + args.group_quads.peel(index);
+    const u32 block = index / kRows * args.channel_tiles + quad / kTileQuads;
+    return args.moments[(block * kRows + index % kRows) * kTileQuads + quad % kTileQuads];
+  }
+
+  static DLOPS_DEVICE void run(const Args& args, Shared& shared) {
+    constexpr int kInFlight = 4;
+    const u32 group = block_x(), count = args.rows * args.group_quads.value;
     Moments own{};
-    for (u32 index = thread_index(); index < args.rows * args.group_quads.value;
-         index += Args::kThreads) {
-      u32 row = index;
-      const u32 quad = group * args.group_quads.value + args.group_quads.peel(row);
-      const u32 block = row / kRows * args.channel_tiles + quad / kTileQuads;
-      own =
-          merged(own, args.moments[(block * kRows + row % kRows) * kTileQuads + quad % kTileQuads]);
+    DLOPS_NO_UNROLL
+    for (u32 first = thread_index(); first < count; first += kInFlight * Args::kThreads) {
+      Moments parts[kInFlight];
+      DLOPS_UNROLL
+      for (int turn = 0; turn < kInFlight; ++turn) {
+        const u32 index = first + turn * Args::kThreads;
+        parts[turn] = index < count ? moments_at(args, group, index) : Moments{};
+      }
+      DLOPS_UNROLL
+      for (const Moments& part : parts) own = merged(own, part);
     }
     own = merged_over_wave(own);
     if (lane_index() == 0) shared.of_wave[thread_index() / kWaveSize] = own;

@@ -14,7 +14,7 @@ constexpr i64 kLargestExtent = i64{1} << 28, kLargestOffset = (i64{1} << 31) - 1
 constexpr double kTileRows = 64, kTileColumns = 64, kTileChannels = 4;
 
 constexpr i64 kOperandBytesAtMost = 1024;
-constexpr double kBandwidthShare = 0.88, kLoadSeconds = 1.2e-6, kPackSeconds = 0.5e-6;
+constexpr double kLoadSeconds = 1.2e-6, kPackSeconds = 0.5e-6;
 
 Conv conv_with(const View& x, const View& weight, const View& out, const ConvGeometry& geometry) {
   Conv conv;
@@ -84,7 +84,7 @@ DirectFilter filter_of(const View& weight) {
 double seconds_of(const Builder& builder, const Work& work, double bytes) {
   const Device& device = builder.device();
   const double blocks = static_cast<double>(work.grid.x) * work.grid.y;
-  const double memory = device.memory_seconds(bytes) / kBandwidthShare;
+  const double memory = device.memory_seconds(bytes) / work.bandwidth_share;
   const double compute = work.compute_seconds * std::max(1., device.compute_units / blocks);
   const double latency = kLoadSeconds * work.rounds;
   return std::max(std::max(memory, compute) + 0.2 * std::min(memory, compute) + kLoadSeconds,

@@ -48,6 +48,7 @@ struct Work {
   Grid grid;
   double compute_seconds;  // if it were spread over the whole device
   double rounds = 1;       // of loads, that one block waits for in turn
+  double bandwidth_share = 0.88;
 };
 
 // For `slots` instructions of one lane.

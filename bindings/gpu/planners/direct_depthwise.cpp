@@ -59,6 +59,7 @@ Layout layout_of(const Conv& conv, const Builder& builder, i64 setup_steps) {
     layout.work.rounds = 0.4 * steps;
   }
 
+  if (vector * size_of(conv.x.dtype) < 8) layout.work.bandwidth_share = 0.8;
   // Loads, conversions and stores take issue slots too.
   const double products = 1. * conv.weight.pixels() * columns / spread;
   const double slots = vector * (1.25 * products + 8. * columns);

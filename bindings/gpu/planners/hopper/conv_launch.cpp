@@ -86,7 +86,8 @@ bool size_rings(const TileShape& tile, i64 pixel_stage_bytes, int taps_per_load,
 double tile_cycles(const TileShape& tile, const ConvForward& conv, const ConvArgs& args,
                    const Phase& phase) {
   constexpr double kIssueCycles = 230, kLoadLatency = 1100, kNormalizingCost = 1.65;
-  const double columns = tile.products();
+  // With the pixels as rows, a multiply reads more of shared memory for each product.
+  const double columns = tile.products() * (tile.channels % kBlockChannels == 0 ? 1 : 1.05);
   const double bytes = line_overfetch(conv.x) * (1.0 * phase.load_bytes / phase.taps_per_load +
                                                  tile.weight_stage_bytes() / tile.cluster);
   const double lead =
