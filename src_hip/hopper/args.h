@@ -65,13 +65,13 @@ struct InputNorm {
 // The spread of what one lane stored of four neighbouring channels.
 struct alignas(16) Moments {
   static constexpr int kChannels = 4;
-  static constexpr int kPerBlockAndChannels =
-      12;  // three warps, in which four lanes share channels
+  // Three warps, in which two lanes share channels.
+  static constexpr int kPerBlockAndChannels = 6;
 
   float count, mean, squares;
 };
 
-// Each block merges the Moments of one group: [block of the convolution][12][tile channels / 4].
+// Each block merges the Moments of one group: [block of the convolution][6][tile channels / 4].
 struct MergeMomentsArgs {
   static constexpr int kThreads = 512;
 

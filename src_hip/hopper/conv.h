@@ -99,9 +99,8 @@ struct Conv {
   template <int kSteps>
   static DLOPS_DEVICE void multiply_blocks(Sums& sums, const Phase& phase, int taps, u32 warpgroup,
                                            Ring& weights, Ring& pixels, Held& held) {
-    const u32 weight_offset = Block::kDividesChannels ? warpgroup * kBlockBytes : 0;
-    const u32 pixel_offset =
-        Block::kDividesChannels ? 0 : warpgroup * Block::kOwnPixels * kRowBytes;
+    const u32 weight_offset = Block::own_block(warpgroup) * kBlockBytes;
+    const u32 pixel_offset = Block::own_pixel(warpgroup) * kRowBytes;
     const u32 tap_bytes = phase.filter.dilation[2] * kRowBytes;
     const int taps_per_load = phase.taps_per_load;
     int tap_in_load = 0;
@@ -180,7 +179,9 @@ struct Conv {
   }
 
   static DLOPS_DEVICE void multiply(const Args& args, Shared& shared, u32 warp) {
-    const u32 warpgroup = warp / kWarpgroupWarps;
+    const u32 warpgroup = warp / kWarpgroupWarps, block = Block::own_block(warpgroup);
+    const u32 results =
+        shared_address(shared.results[block]) + Block::own_pixel(warpgroup) * kRowBytes;
     Ring weights = Block::weight_ring(args, shared);
     Ring pixels =
         Block::pixel_ring(args, shared, Config::normalizes ? shared.normalized : shared.pixels.full,
@@ -194,7 +195,8 @@ struct Conv {
       const int taps =
           (tile.end_depth_tap - tile.first_depth_tap) * filter.taps[1] * filter.taps[2];
       const Product product(warp % kWarpgroupWarps, [&](int own) {
-        const int channel = min_of<int>(tile.channel_of(warpgroup) + own, args.out_channels - 1);
+        const int channel =
+            min_of<int>(tile.first_channel + block * kBlockChannels + own, args.out_channels - 1);
         return channel_value(args.bias, tile.group * args.out_channels + channel, 0.f);
       });
 
@@ -209,10 +211,9 @@ struct Conv {
       pin_all(sums);
       held.release();
 
-      wait(shared_address(shared.results_free + warpgroup), lap);
-      finish_tile(args, shared_address(shared.results[warpgroup]), warp % kWarpgroupWarps, product,
-                  sums);
-      arrive(shared_address(shared.results_full + warpgroup));
+      wait(shared_address(&shared.results_free), lap);
+      finish_tile(args, results, warp % kWarpgroupWarps, product, sums);
+      arrive(shared_address(&shared.results_full));
     }
   }
 
@@ -223,11 +224,8 @@ struct Conv {
       init_barrier(shared_address(shared.normalized + thread_index()), kWarpgroupWarps * kWaveSize);
       publish_barriers();
     } else if (thread_index() == kWaveSize) {
-      for (int warpgroup = 0; warpgroup < Block::kWarpgroups; ++warpgroup) {
-        init_barrier(shared_address(shared.results_free + warpgroup),
-                     Block::kStoreWarps * kWaveSize);
-        init_barrier(shared_address(shared.results_full + warpgroup), kWarpgroupWarps * kWaveSize);
-      }
+      init_barrier(shared_address(&shared.results_free), Block::kStoreWarps * kWaveSize);
+      init_barrier(shared_address(&shared.results_full), kMultiplyWarps * kWaveSize);
       if (args.phase[0].filter.taps[0] > 0) {
         prefetch_map(&args.phase[0].x);
         prefetch_map(&args.phase[0].weight);

@@ -20,39 +20,37 @@ struct ConvBlock {
   // The warpgroups divide the tile by channels if it has two whole blocks of them, else by pixels.
   static constexpr bool kDividesChannels = Config::tile_channels == kWarpgroups * kBlockChannels;
   static constexpr int kOwnPixels = Config::tile_pixels / (kDividesChannels ? 1 : kWarpgroups);
-  static constexpr int kOwnBlocks =
-      kDividesChannels ? 1 : ceil_div(Config::tile_channels, kBlockChannels);
-  static constexpr int kResultBytes = kOwnBlocks * kOwnPixels * kRowBytes;
+  static constexpr int kChannelBlocks = ceil_div(Config::tile_channels, kBlockChannels);
+  static constexpr int kResultBytes = Config::tile_pixels * kRowBytes;  // of a block of channels
   static constexpr int kWeightBoxes = ceil_div(Config::tile_channels, Config::box_channels);
   static constexpr int kWeightBoxBytes = Config::box_channels * kRowBytes;
   static constexpr int kWeightStageBytes = kWeightBoxes * kWeightBoxBytes;
   static constexpr int kTableChannels = Config::normalizes ? InputNorm::kMostChannels : 0;
   static constexpr int kRingBytes =
-      kTileMemoryBytes - kWarpgroups * kResultBytes - kTableChannels * 8;
+      kTileMemoryBytes - kChannelBlocks * kResultBytes - kTableChannels * 8;
   static constexpr int kCluster = Config::cluster;
   static_assert(kOwnPixels % 16 == 0 && kWeightBoxes % kCluster == 0);
 
   struct Shared {
-    u8 results[kWarpgroups][kResultBytes];  // [block of channels][pixel]
+    u8 results[kChannelBlocks][kResultBytes];
     u8 rings[kRingBytes];
     float scale[kTableChannels + 4], shift[kTableChannels + 4];
     RingBarriers weights, pixels;
     u64 normalized[kMaxStages];  // between `full` and `empty` of the pixels
-    u64 results_free[kWarpgroups], results_full[kWarpgroups];
+    u64 results_free, results_full;
   };
 
   struct Tile {
     const Phase& phase;
     u32 first_pixel, first_channel, group;
     int first_depth_tap, end_depth_tap;
-
-    DLOPS_DEVICE u32 pixel_of(u32 warpgroup) const {
-      return first_pixel + (kDividesChannels ? 0 : warpgroup * kOwnPixels);
-    }
-    DLOPS_DEVICE u32 channel_of(u32 warpgroup) const {
-      return first_channel + (kDividesChannels ? warpgroup * kBlockChannels : 0);
-    }
   };
+
+  // Where a warpgroup's share of a tile starts.
+  static DLOPS_DEVICE u32 own_block(u32 warpgroup) { return kDividesChannels ? warpgroup : 0; }
+  static DLOPS_DEVICE u32 own_pixel(u32 warpgroup) {
+    return kDividesChannels ? 0 : warpgroup * kOwnPixels;
+  }
 
   static DLOPS_DEVICE u32 cluster_rank() { return block_x() % kCluster; }
 

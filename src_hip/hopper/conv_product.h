@@ -76,7 +76,7 @@ struct ConvProduct<Config, true> {
   static DLOPS_DEVICE u32 address(u32 results, u32 warp, int product, int part) {
     const u32 lane = lane_index();
     return result_address(results, warp * 16 + lane % 16, part % 4 * 2 + lane / 16) +
-           (part / 4 * Block::kOwnPixels + product * 64) * kRowBytes;
+           (part / 4 * Config::tile_pixels + product * 64) * kRowBytes;
   }
   static constexpr bool kTransposes = false;
 };

@@ -123,10 +123,7 @@ DLOPS_DEVICE void start_copy_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Counts as this thread's arrival once the copies that it started are complete.
-DLOPS_DEVICE void arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
+DLOPS_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DLOPS_DEVICE void load_16_bytes(u32 (&word)[4], u32 from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -148,6 +148,9 @@ std::optional<ConvLaunch> plan_launch(std::span<const ConvForward> convs, bool r
     launch.memory_bytes += conv.out.bytes();
     if (!has_taps) continue;
     memory.x = MapSpec::im2col(device, conv.x, phase.walk, tile.pixels + walk->halo);
+    // A pointwise layer is bound by memory, and gains 2% from longer reads. Others lose.
+    if (conv.weight.pixels() == 1 && args.in_channels % (2 * kBlockChannels) == 0)
+      memory.x->fetch_ahead();
     memory.weight = weight_map(device, conv.weight, tile, args, phase);
     if (!memory.x->encodable() || !memory.weight->encodable()) return {};
   }

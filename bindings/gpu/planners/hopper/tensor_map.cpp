@@ -7,7 +7,8 @@ namespace dlops::hopper {
 namespace {
 
 // From cuda.h. The engine only moves bits, so both 16-bit types travel as unsigned integers.
-constexpr int kUint16 = 1, kNoInterleave = 0, kSwizzle128 = 3, kPromote128 = 2, kFillZeros = 0;
+constexpr int kUint16 = 1, kNoInterleave = 0, kSwizzle128 = 3, kPromote128 = 2, kPromote256 = 3,
+              kFillZeros = 0;
 using EncodeTiled = int(TensorMap*, int, u32, void*, const u64*, const i64*, const u32*, const u32*,
                         int, int, int, int);
 using EncodeIm2col = int(TensorMap*, int, u32, void*, const u64*, const i64*, const int*,
@@ -80,7 +81,7 @@ void MapSpec::encode(TensorMap& map, const RunContext& context) const {
                          : reinterpret_cast<EncodeIm2col*>(encoder_)(
                                &map, kUint16, rank_, address, extent_, stride_bytes_ + 1, lower_,
                                upper_, kBlockChannels, pixels_, step_, kNoInterleave, kSwizzle128,
-                               kPromote128, kFillZeros);
+                               fetches_ahead_ ? kPromote256 : kPromote128, kFillZeros);
   if (status != 0) {
     fail(DLOPS_ERROR_DEVICE, "the CUDA driver refused a tensor map, with error ", status);
   }

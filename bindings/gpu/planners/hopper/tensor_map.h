@@ -19,6 +19,9 @@ class MapSpec {
   // Runs of `pixels` pixels of 64 channels, in the order of `walk`.
   static MapSpec im2col(const Device& device, const View& image, const Walk& walk, i64 pixels);
 
+  // Each load also brings the next 64 channels into the last cache.
+  void fetch_ahead() { fetches_ahead_ = true; }
+
   // Whether the engine can hold the extents, strides and corners.
   bool encodable() const;
   void encode(TensorMap& map, const RunContext& context) const;
@@ -35,6 +38,7 @@ class MapSpec {
   int lower_[3] = {}, upper_[3] = {};
   u32 box_[5] = {kBlockChannels, 1, 1, 1, 1};
   u32 pixels_ = 0;  // zero for a map of boxes
+  bool fetches_ahead_ = false;
 };
 
 // Whether the engine can read an image in place.
