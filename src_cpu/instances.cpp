@@ -25,7 +25,10 @@ std::vector<const Kernels*> usable_kernels() {
 
 template <class... Ops>
 std::vector<std::string> op_names(std::type_identity<std::variant<Ops...>>) {
-  return {op_name(Ops{})...};
+  RmsNorm forward;
+  RmsNormBackward backward;
+  forward.centred = backward.centred = true;
+  return {op_name(Ops{})..., op_name(forward), op_name(backward)};
 }
 
 }  // namespace

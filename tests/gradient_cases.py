@@ -73,6 +73,7 @@ CASES = {
         {"num_groups": 2, "per_frame": True, "padding": CAUSAL, "padding_mode": "replicate"},
     ),
     "rms_norm": ("rms_norm", {"x": VIDEO, "weight": C}, {"activation": "gelu", "padding": CAUSAL}),
+    "layer_norm": ("layer_norm", {"x": IMAGE, "weight": C, "bias": C}, {"activation": "silu"}),
     "batch_norm": (
         "batch_norm",
         {"x": IMAGE, "weight": C, "bias": C, "residual": IMAGE},

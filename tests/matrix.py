@@ -34,6 +34,8 @@ CALLS = {
     "group_norm_backward": ([IMAGE, IMAGE, 4, CHANNELS, CHANNELS], SILU),
     "rms_norm": ([IMAGE, CHANNELS], {"padding": 1, **SILU}),
     "rms_norm_backward": ([IMAGE, IMAGE, CHANNELS], SILU),
+    "layer_norm": ([IMAGE, CHANNELS, CHANNELS], {"padding": 1, **SILU}),
+    "layer_norm_backward": ([IMAGE, IMAGE, CHANNELS, CHANNELS], SILU),
     "batch_norm": ([IMAGE, Float32(CHANNELS), Float32(CHANNELS), CHANNELS], {"residual": IMAGE}),
     "batch_norm_training": ([IMAGE, CHANNELS, CHANNELS], SILU),
     "batch_norm_backward": ([IMAGE, IMAGE, CHANNELS], {"residual": IMAGE, **SILU}),

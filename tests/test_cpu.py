@@ -202,13 +202,14 @@ def test_group_norm(kernel, seed):
 
 @every_isa
 @pytest.mark.parametrize("seed", SEEDS)
-def test_rms_norm(kernel, seed):
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+def test_norms_over_channels(op, kernel, seed):
     draw = Draw(300 + seed)
     x, _ = draw_image(draw)
     affine = draw.optional(x.shape[1]), draw.optional(x.shape[1])
     options = {"activation": draw.one_of(SMOOTH), "eps": 0.01}
-    check(draw, kernel, "rms_norm", x, *affine, **options, **draw_border(draw, x))
-    check(draw, kernel, "rms_norm_backward", draw.array(*x.shape), x, *affine, **options)
+    check(draw, kernel, op, x, *affine, **options, **draw_border(draw, x))
+    check(draw, kernel, f"{op}_backward", draw.array(*x.shape), x, *affine, **options)
 
 
 @every_isa

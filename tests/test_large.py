@@ -108,7 +108,7 @@ def many_partials(count):
 
 
 DENSE, HALF = "wgmma igemm", {"elements": 1 << 31}
-ALL_NORMS = "group_norm rms_norm batch_norm"
+ALL_NORMS = "group_norm rms_norm layer_norm batch_norm"
 SAME = {"weight": Image((64, 64, 3, 3)), "padding": 1}
 # Nothing reaches from one row to the next, so the statistics are those of one period.
 ROWS = {"weight": Image((64, 64, 1, 3)), "padding": (0, 1), "stats_groups": 4}

@@ -185,6 +185,17 @@ def test_rms_norm_and_its_gradient(activation):
     check(actual, torch.autograd.grad(y, inputs, dy))
 
 
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_layer_norm_and_its_gradient(activation):
+    inputs = x, weight, bias = leaf(2, 4, 5, 6), leaf(6), leaf(6)
+    y = ACTIVATIONS[activation](F.layer_norm(x, [6], weight, bias))
+    dy = torch.randn_like(y)
+    options = {"activation": activation, "layout": "NHWC"}
+    check(reference.layer_norm(*arrays(*inputs), **options), y)
+    actual = reference.layer_norm_backward(*arrays(dy, *inputs), **options)
+    check(actual, torch.autograd.grad(y, inputs, dy))
+
+
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("shape", [(5, 3), (2, 3, 4), (2, 3, 2, 4), (2, 3, 2, 3, 4)])
 def test_batch_norm_and_its_gradient(shape, training):

@@ -80,11 +80,12 @@ def test_merge_stats(device):
     assert_close(device.get(merged), reference.group_norm_stats(x, 2))
 
 
-def test_rms_norm(device, draw):
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+def test_norms_over_channels(op, device, draw):
     x, affine = draw(*IMAGE), (draw(6), draw(6))
-    check(device, "rms_norm", x, *affine, padding=1, padding_mode="replicate")
+    check(device, op, x, *affine, padding=1, padding_mode="replicate")
     for activation in ACTIVATIONS:
-        check(device, "rms_norm_backward", draw(*IMAGE), x, *affine, activation=activation)
+        check(device, f"{op}_backward", draw(*IMAGE), x, *affine, activation=activation)
 
 
 @pytest.mark.parametrize("shape", [(300, 6), IMAGE])

@@ -21,6 +21,10 @@ const char* op_name(const Problem& problem) {
                                            "fused_conv",
                                            "softmax"};
   static_assert(std::size(kNames) == std::variant_size_v<Problem>);
+  const auto* const forward = std::get_if<RmsNorm>(&problem);
+  const auto* const backward = std::get_if<RmsNormBackward>(&problem);
+  if (forward && forward->centred) return "layer_norm";
+  if (backward && backward->centred) return "layer_norm_backward";
   return kNames[problem.index()];
 }
 

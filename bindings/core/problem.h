@@ -85,11 +85,13 @@ struct GroupNormBackward {
   bool frozen_stats = false;
 };
 
+// Over C. With `centred` it is LayerNorm: x loses its mean first.
 struct RmsNorm {
   View x, out, weight, bias, history;
   float eps = 0;
   Padding padding;
   Activation activation = Activation::none;
+  bool centred = false;
 };
 
 struct RmsNormBackward {
@@ -97,6 +99,7 @@ struct RmsNormBackward {
   View dx, dweight, dbias;
   float eps = 0;
   Activation activation = Activation::none;
+  bool centred = false;
 };
 
 // `out` may be `x` or `residual` itself, here and in training.

@@ -84,7 +84,9 @@ typedef enum {
   DLOPS_OP_BATCH_NORM_BACKWARD = 12,
   DLOPS_OP_COPY = 13,
   DLOPS_OP_FUSED_CONV = 14,
-  DLOPS_OP_SOFTMAX = 15
+  DLOPS_OP_SOFTMAX = 15,
+  DLOPS_OP_LAYER_NORM = 16,
+  DLOPS_OP_LAYER_NORM_BACKWARD = 17
 } dlops_op;
 
 typedef enum {
@@ -314,6 +316,40 @@ enum {
   DLOPS_RMS_NORM_BACKWARD_DWEIGHT,
   DLOPS_RMS_NORM_BACKWARD_DBIAS,
   DLOPS_RMS_NORM_BACKWARD_SLOTS
+};
+
+/* out = pad(activation((x - mean) / sqrt(var + eps) * weight + bias)), over each pixel's channels.
+ * Optional: weight, bias, history. Without padding, `out` may be exactly `x`. */
+typedef struct {
+  dlops_params base;
+  double eps;
+  dlops_padding padding;
+  int32_t activation;
+} dlops_layer_norm_params;
+enum {
+  DLOPS_LAYER_NORM_X,
+  DLOPS_LAYER_NORM_WEIGHT,
+  DLOPS_LAYER_NORM_BIAS,
+  DLOPS_LAYER_NORM_HISTORY,
+  DLOPS_LAYER_NORM_OUT,
+  DLOPS_LAYER_NORM_SLOTS
+};
+
+/* Optional: weight, bias. dweight and dbias are float32 [C]. */
+typedef struct {
+  dlops_params base;
+  double eps;
+  int32_t activation;
+} dlops_layer_norm_backward_params;
+enum {
+  DLOPS_LAYER_NORM_BACKWARD_DY,
+  DLOPS_LAYER_NORM_BACKWARD_X,
+  DLOPS_LAYER_NORM_BACKWARD_WEIGHT,
+  DLOPS_LAYER_NORM_BACKWARD_BIAS,
+  DLOPS_LAYER_NORM_BACKWARD_DX,
+  DLOPS_LAYER_NORM_BACKWARD_DWEIGHT,
+  DLOPS_LAYER_NORM_BACKWARD_DBIAS,
+  DLOPS_LAYER_NORM_BACKWARD_SLOTS
 };
 
 /* out = exp(scale * x) / its sum over channels. `scale` is positive. `out` may be exactly `x`. */

@@ -25,6 +25,8 @@ union AnyParams {
   dlops_group_norm_backward_params group_norm_backward;
   dlops_rms_norm_params rms_norm;
   dlops_rms_norm_backward_params rms_norm_backward;
+  dlops_layer_norm_params layer_norm;
+  dlops_layer_norm_backward_params layer_norm_backward;
   dlops_batch_norm_params batch_norm;
   dlops_batch_norm_training_params batch_norm_training;
   dlops_batch_norm_backward_params batch_norm_backward;

@@ -17,6 +17,8 @@ void check_merge_stats(const AnyParams& params, Checker& call);
 void check_group_norm_backward(const AnyParams& params, Checker& call);
 void check_rms_norm(const AnyParams& params, Checker& call);
 void check_rms_norm_backward(const AnyParams& params, Checker& call);
+void check_layer_norm(const AnyParams& params, Checker& call);
+void check_layer_norm_backward(const AnyParams& params, Checker& call);
 void check_batch_norm(const AnyParams& params, Checker& call);
 void check_batch_norm_training(const AnyParams& params, Checker& call);
 void check_batch_norm_backward(const AnyParams& params, Checker& call);

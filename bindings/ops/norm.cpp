@@ -1,4 +1,4 @@
-// The checks of GroupNorm, RMSNorm, BatchNorm and softmax.
+// The checks of GroupNorm, RMSNorm, LayerNorm, BatchNorm and softmax.
 #include "core/error.h"
 #include "ops/checks.h"
 #include "ops/parameters.h"
@@ -98,6 +98,38 @@ bool read_frozen(int32_t frozen_stats, bool has_stats, const char* names) {
   return frozen_stats != 0;
 }
 
+// RMSNorm and LayerNorm have the same slots.
+template <class Params>
+void check_pixel_norm(const Params& params, Checker& call, bool centred) {
+  Norm norm(call, params.base, DLOPS_RMS_NORM_X);
+  RmsNorm op;
+  op.centred = centred;
+  op.eps = read_real("eps", params.eps, 0);
+  op.activation = read_activation(params.activation);
+  op.x = norm.image(DLOPS_RMS_NORM_X);
+  op.weight = norm.parameter(DLOPS_RMS_NORM_WEIGHT);
+  op.bias = norm.parameter(DLOPS_RMS_NORM_BIAS);
+  norm.bind_padded(op, params.padding, DLOPS_RMS_NORM_HISTORY, DLOPS_RMS_NORM_OUT);
+  norm.submit(op);
+}
+
+template <class Params>
+void check_pixel_norm_backward(const Params& params, Checker& call, bool centred) {
+  Norm norm(call, params.base, DLOPS_RMS_NORM_BACKWARD_X);
+  RmsNormBackward op;
+  op.centred = centred;
+  op.eps = read_real("eps", params.eps, 0);
+  op.activation = read_activation(params.activation);
+  op.dy = norm.image(DLOPS_RMS_NORM_BACKWARD_DY);
+  op.x = norm.image(DLOPS_RMS_NORM_BACKWARD_X);
+  op.weight = norm.parameter(DLOPS_RMS_NORM_BACKWARD_WEIGHT);
+  op.bias = norm.parameter(DLOPS_RMS_NORM_BACKWARD_BIAS);
+  op.dx = norm.image_result(DLOPS_RMS_NORM_BACKWARD_DX);
+  op.dweight = norm.channel_result(DLOPS_RMS_NORM_BACKWARD_DWEIGHT);
+  op.dbias = norm.channel_result(DLOPS_RMS_NORM_BACKWARD_DBIAS);
+  norm.submit(op);
+}
+
 }  // namespace
 
 void check_group_norm(const AnyParams& any, Checker& call) {
@@ -174,32 +206,19 @@ void check_group_norm_backward(const AnyParams& any, Checker& call) {
 }
 
 void check_rms_norm(const AnyParams& any, Checker& call) {
-  const dlops_rms_norm_params& params = any.rms_norm;
-  Norm norm(call, params.base, DLOPS_RMS_NORM_X);
-  RmsNorm op;
-  op.eps = read_real("eps", params.eps, 0);
-  op.activation = read_activation(params.activation);
-  op.x = norm.image(DLOPS_RMS_NORM_X);
-  op.weight = norm.parameter(DLOPS_RMS_NORM_WEIGHT);
-  op.bias = norm.parameter(DLOPS_RMS_NORM_BIAS);
-  norm.bind_padded(op, params.padding, DLOPS_RMS_NORM_HISTORY, DLOPS_RMS_NORM_OUT);
-  norm.submit(op);
+  check_pixel_norm(any.rms_norm, call, false);
 }
 
 void check_rms_norm_backward(const AnyParams& any, Checker& call) {
-  const dlops_rms_norm_backward_params& params = any.rms_norm_backward;
-  Norm norm(call, params.base, DLOPS_RMS_NORM_BACKWARD_X);
-  RmsNormBackward op;
-  op.eps = read_real("eps", params.eps, 0);
-  op.activation = read_activation(params.activation);
-  op.dy = norm.image(DLOPS_RMS_NORM_BACKWARD_DY);
-  op.x = norm.image(DLOPS_RMS_NORM_BACKWARD_X);
-  op.weight = norm.parameter(DLOPS_RMS_NORM_BACKWARD_WEIGHT);
-  op.bias = norm.parameter(DLOPS_RMS_NORM_BACKWARD_BIAS);
-  op.dx = norm.image_result(DLOPS_RMS_NORM_BACKWARD_DX);
-  op.dweight = norm.channel_result(DLOPS_RMS_NORM_BACKWARD_DWEIGHT);
-  op.dbias = norm.channel_result(DLOPS_RMS_NORM_BACKWARD_DBIAS);
-  norm.submit(op);
+  check_pixel_norm_backward(any.rms_norm_backward, call, false);
+}
+
+void check_layer_norm(const AnyParams& any, Checker& call) {
+  check_pixel_norm(any.layer_norm, call, true);
+}
+
+void check_layer_norm_backward(const AnyParams& any, Checker& call) {
+  check_pixel_norm_backward(any.layer_norm_backward, call, true);
 }
 
 void check_softmax(const AnyParams& any, Checker& call) {

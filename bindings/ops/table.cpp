@@ -89,6 +89,8 @@ constexpr OpSpec kOps[] = {
     DLOPS_OP_SPEC(copy, kUnary),
     DLOPS_OP_SPEC(fused_conv, kFusedConv),
     DLOPS_OP_SPEC(softmax, kSoftmax),
+    DLOPS_OP_SPEC(layer_norm, kRmsNorm),
+    DLOPS_OP_SPEC(layer_norm_backward, kRmsNormBackward),
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 namespace dlops {
 namespace {
 
-using PlannerKey = std::pair<std::string, std::string>;  // algorithm, op
+using PlannerKey = std::pair<std::string, size_t>;  // algorithm, the index of the problem's type
 
 // Written only while the library's static objects are constructed.
 std::map<PlannerKey, PlannerFunction>& planners() {
@@ -12,7 +12,7 @@ std::map<PlannerKey, PlannerFunction>& planners() {
 }
 
 Declined run_planner(const Problem& problem, Builder& builder) {
-  const auto planner = planners().find({builder.instance().algorithm, op_name(problem)});
+  const auto planner = planners().find({builder.instance().algorithm, problem.index()});
   if (planner == planners().end()) {
     return "this library has no planner for " + builder.instance().algorithm;
   }
@@ -54,8 +54,8 @@ std::vector<Candidate> ranked(const Problem& problem, const Device& device, std:
 
 }  // namespace
 
-void add_planner(const char* algorithm, const char* op, PlannerFunction planner) {
-  planners()[{algorithm, op}] = std::move(planner);
+void add_planner(const char* algorithm, const Problem& kind, PlannerFunction planner) {
+  planners()[{algorithm, kind.index()}] = std::move(planner);
 }
 
 std::vector<Candidate> candidates(const Problem& problem, const Device& device) {

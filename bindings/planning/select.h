@@ -12,13 +12,13 @@ using Declined = std::optional<std::string>;
 inline constexpr std::nullopt_t kAccepted = std::nullopt;
 
 using PlannerFunction = std::function<Declined(const Problem&, Builder&)>;
-void add_planner(const char* algorithm, const char* op, PlannerFunction planner);
+void add_planner(const char* algorithm, const Problem& kind, PlannerFunction planner);
 
 // One static object a planner: `const Planner kForward("igemm", plan_forward);`
 struct Planner {
   template <class Op>
   Planner(const char* algorithm, Declined (*plan)(const Op&, Builder&)) {
-    add_planner(algorithm, op_name(Op{}), [plan](const Problem& problem, Builder& builder) {
+    add_planner(algorithm, Op{}, [plan](const Problem& problem, Builder& builder) {
       return plan(std::get<Op>(problem), builder);
     });
   }

@@ -80,6 +80,8 @@ const Params::Layout& layout_of(std::string_view op_name) {
          FIELD(activation), FIELD(per_frame), FIELD(frozen_stats)),
       OP(rms_norm, DLOPS_OP_RMS_NORM, FIELD(eps), PADDING(padding), FIELD(activation)),
       OP(rms_norm_backward, DLOPS_OP_RMS_NORM_BACKWARD, FIELD(eps), FIELD(activation)),
+      OP(layer_norm, DLOPS_OP_LAYER_NORM, FIELD(eps), PADDING(padding), FIELD(activation)),
+      OP(layer_norm_backward, DLOPS_OP_LAYER_NORM_BACKWARD, FIELD(eps), FIELD(activation)),
       OP(batch_norm, DLOPS_OP_BATCH_NORM, FIELD(eps), FIELD(activation)),
       OP(batch_norm_training, DLOPS_OP_BATCH_NORM_TRAINING, FIELD(eps), FIELD(momentum),
          FIELD(activation)),

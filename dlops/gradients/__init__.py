@@ -21,6 +21,7 @@ _RULES: dict[str, Callable[[Step], Gradients]] = {
     "conv_backward_weight": conv.conv_backward_weight,
     "group_norm": norm.group_norm,
     "rms_norm": norm.rms_norm,
+    "layer_norm": norm.layer_norm,
     "batch_norm": norm.batch_norm,
     "batch_norm_training": norm.batch_norm_training,
     "softmax": norm.softmax,

@@ -3,7 +3,12 @@
 from dlops import shapes
 from dlops.dispatch import Array
 from dlops.gradients.glue import Gradients, Pad, Step, window
-from dlops.ops.table import BATCH_NORM_BACKWARD, GROUP_NORM_BACKWARD, RMS_NORM_BACKWARD
+from dlops.ops.table import (
+    BATCH_NORM_BACKWARD,
+    GROUP_NORM_BACKWARD,
+    LAYER_NORM_BACKWARD,
+    RMS_NORM_BACKWARD,
+)
 
 
 def group_norm(step: Step) -> Gradients:
@@ -21,6 +26,11 @@ def group_norm(step: Step) -> Gradients:
 def rms_norm(step: Step) -> Gradients:
     dy, gradients = _unpad(step)
     return gradients | _by_name(step.run(RMS_NORM_BACKWARD, dy, *_x_weight_bias(step)))
+
+
+def layer_norm(step: Step) -> Gradients:
+    dy, gradients = _unpad(step)
+    return gradients | _by_name(step.run(LAYER_NORM_BACKWARD, dy, *_x_weight_bias(step)))
 
 
 def softmax(step: Step) -> Gradients:

@@ -1,6 +1,5 @@
-"""GroupNorm, BatchNorm and RMSNorm: one source for every family."""
+"""GroupNorm, BatchNorm, RMSNorm and LayerNorm: one source for every family."""
 
-import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
@@ -116,49 +115,70 @@ class NormBackwardConfig(TiledNormConfig):
 
 @dataclass(frozen=True)
 class RmsNormConfig(TiledNormConfig):
+    """RMSNorm and LayerNorm, by single elements."""
+
     algorithm = "rms_norm"
     header = "norm/rms.h"
     accesses: ClassVar[tuple[Access, ...]] = (Access.STRIDED,)
-
-    def ops(self) -> tuple[str, ...]:
-        return (self.algorithm,)
-
-    def table_bytes(self) -> int:
-        return 2 * self.threads * 8 * math.ceil(self.unroll / 2)
-
-    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        return (self.pass_entry("normalize", "RmsNormalize", self.table_bytes()),)
-
-
-@dataclass(frozen=True)
-class RmsInWaveConfig(RmsNormConfig):
-    header = "norm/rms_wave.h"
-    accesses = (Access.CHANNELS,)
+    kernel: ClassVar[str] = "RmsNormalize"
 
     unroll: int = 2
-    tiles: int = 4  # the most vectors of a pixel that a lane holds
-    columns: int = 32  # the most lanes that share a pixel
+
+    def ops(self) -> tuple[str, ...]:
+        return self.algorithm, self.algorithm.replace("rms", "layer")
+
+    def table_bytes(self, dtype: str) -> int:
+        return 8 * self.threads * self.unroll
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        lds_bytes = 8 * self.tiles * self.columns * self.elements(dtype)
-        return (self.pass_entry("normalize", "RmsInWave", lds_bytes),)
-
-    def objection(self, family: Family, dtype: str) -> str | None:
-        if self.columns not in (4, 8, 16, 32) or self.tiles < 1 or self.threads < family.wave_size:
-            return "columns must be 4, 8, 16 or 32, tiles at least 1, and threads at least a wave"
-        return super().objection(family, dtype)
+        if self.algorithm == "rms_norm":
+            return (self.pass_entry("normalize", self.kernel, self.table_bytes(dtype)),)
+        lds_bytes = self.table_bytes(dtype) + self.sums_bytes(dtype)
+        return (self.pass_entry("gradient", self.kernel, lds_bytes), self.gradient_totals())
 
 
 @dataclass(frozen=True)
 class RmsNormBackwardConfig(RmsNormConfig):
     algorithm = "rms_norm_backward"
-    accesses = (Access.CHANNELS, Access.STRIDED)
+    kernel = "RmsGradient"
 
-    unroll: int = 2
 
-    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
-        lds_bytes = self.table_bytes() + self.sums_bytes(dtype)
-        return (self.pass_entry("gradient", "RmsGradient", lds_bytes), self.gradient_totals())
+@dataclass(frozen=True)
+class RmsInWaveConfig(RmsNormConfig):
+    """The same by vectors, with each pixel in the registers of a few lanes."""
+
+    header = "norm/rms_wave.h"
+    accesses = (Access.CHANNELS,)
+    kernel = "RmsInWave"
+
+    held: int = 32  # the most channels of a pixel that a lane holds
+    columns: int = 32  # the most lanes that share a pixel
+
+    def label(self) -> str:
+        return super().label() + "_wide" * (self.columns > 32)
+
+    def knobs(self, family: Family, dtype: str) -> dict[str, int]:
+        unroll = max(self.unroll * 2 // size_of(dtype), 1)  # float32 takes twice the registers
+        tiles = self.held // self.elements(dtype)
+        return super().knobs(family, dtype) | {"unroll": unroll, "tiles": tiles}
+
+    def table_bytes(self, dtype: str) -> int:
+        return 8 * self.held * self.columns + self.threads * self.unroll
+
+    def objection(self, family: Family, dtype: str) -> str | None:
+        if self.columns & (self.columns - 1) or not 4 <= self.columns <= self.threads:
+            return f"columns is {self.columns}; use a power of two from 4 to threads"
+        if self.held < 8 or self.held % 8:
+            return f"held is {self.held}; use a positive multiple of 8"
+        return super().objection(family, dtype)
+
+
+@dataclass(frozen=True)
+class RmsGradientInWaveConfig(RmsInWaveConfig):
+    algorithm = "rms_norm_backward"
+    kernel = "RmsGradientInWave"
+
+    unroll: int = 1
 
 
 @dataclass(frozen=True)
@@ -202,8 +222,10 @@ KERNEL_SETS = (
         "rms_norm",
         (
             RmsInWaveConfig(Access.CHANNELS, blocks=3),
-            RmsNormConfig(Access.STRIDED, unroll=2, blocks=3),
-            RmsNormBackwardConfig(Access.CHANNELS),
+            RmsInWaveConfig(Access.CHANNELS, blocks=1, columns=128),
+            RmsNormConfig(Access.STRIDED, blocks=3),
+            RmsGradientInWaveConfig(Access.CHANNELS, threads=128, blocks=3, held=24),
+            RmsGradientInWaveConfig(Access.CHANNELS, threads=128, columns=128),
             RmsNormBackwardConfig(Access.STRIDED),
         ),
         FAMILIES,

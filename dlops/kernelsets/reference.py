@@ -16,6 +16,8 @@ OPS = (
     "group_norm_backward",
     "rms_norm",
     "rms_norm_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "batch_norm",
     "batch_norm_training",
     "batch_norm_backward",

@@ -1,4 +1,4 @@
-"""GroupNorm, RMSNorm and BatchNorm, forward and backward.
+"""GroupNorm, RMSNorm, LayerNorm and BatchNorm, forward and backward.
 
 `layout`, `out`, `stream` and `kernel` mean what they do in `conv`. For an op with several results,
 `out` is a tuple, with None for each result that dlops should allocate. Parameters are [C], in
@@ -159,6 +159,48 @@ def rms_norm_backward(
     """Returns (dx, dweight, dbias) of an unpadded `rms_norm`, through its activation."""
     options = (layout, kernel, eps, activation)
     return call(table.RMS_NORM_BACKWARD, (dy, x, weight, bias), options, out, stream)
+
+
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    padding: Padding = 0,
+    padding_mode: PaddingMode = "zeros",
+    history: Array | None = None,
+    layout: str | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    kernel: str | None = None,
+) -> Array:
+    """Returns `pad(activation((x - mean) / sqrt(var + eps) * weight + bias))`.
+
+    The statistics are over each pixel's channels. For torch's last axis, name it in `layout`, as in
+    "NWC". See `group_norm` for the arguments.
+    """
+    options = (layout, kernel, eps, activation, padding, padding_mode)
+    return call(table.LAYER_NORM, (x, weight, bias, history), options, out, stream)
+
+
+def layer_norm_backward(
+    dy: Array,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    layout: str | None = None,
+    out: tuple[Array | None, ...] | None = None,
+    stream: Any = None,
+    kernel: str | None = None,
+) -> Any:
+    """Returns (dx, dweight, dbias) of an unpadded `layer_norm`, through its activation."""
+    options = (layout, kernel, eps, activation)
+    return call(table.LAYER_NORM_BACKWARD, (dy, x, weight, bias), options, out, stream)
 
 
 def batch_norm(

@@ -176,6 +176,10 @@ RMS_NORM = _op(
 RMS_NORM_BACKWARD = _op(
     "rms_norm_backward", "dy x weight bias", _GRADIENTS, "layout kernel eps activation"
 )
+LAYER_NORM = replace(RMS_NORM, name="layer_norm", kind="layer_norm")
+LAYER_NORM_BACKWARD = replace(
+    RMS_NORM_BACKWARD, name="layer_norm_backward", kind="layer_norm_backward"
+)
 BATCH_NORM = _op(
     "batch_norm", "x mean var weight bias residual", "out", "layout kernel eps activation"
 )

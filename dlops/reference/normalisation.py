@@ -1,4 +1,4 @@
-"""GroupNorm, RMSNorm and BatchNorm. They differ only in which elements share statistics."""
+"""GroupNorm, RMSNorm, LayerNorm and BatchNorm. They differ in which elements share statistics."""
 
 import math
 from collections.abc import Sequence
@@ -39,8 +39,8 @@ class _Norm:
             self.mean, self.rstd = given[:, :, :, None, :, None]
         return self
 
-    def by_pixel(self, eps: float) -> "_Norm":
-        self.centred = False
+    def by_pixel(self, eps: float, centred: bool) -> "_Norm":
+        self.centred = centred
         self._measure(self.x.shape, (1,), eps)
         return self
 
@@ -193,7 +193,7 @@ def rms_norm(
     **call: Unpack[CallOptions],
 ) -> Array:
     """pad(activation(x / sqrt(mean over channels of x^2 + eps) * weight + bias))"""
-    norm = _Norm(x, layout).by_pixel(eps)
+    norm = _Norm(x, layout).by_pixel(eps, centred=False)
     result = norm.forward(weight, bias, activation)
     return deliver(norm.padded(result, padding, padding_mode, history), **call)
 
@@ -221,7 +221,43 @@ def rms_norm_backward(
     **call: Unpack[CallOptions],
 ) -> tuple[Array, ...]:
     """dx, dweight, dbias"""
-    return deliver(_Norm(x, layout).by_pixel(eps).backward(dy, weight, bias, activation), **call)
+    norm = _Norm(x, layout).by_pixel(eps, centred=False)
+    return deliver(norm.backward(dy, weight, bias, activation), **call)
+
+
+def layer_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    padding: Padding = 0,
+    padding_mode: PaddingMode = "zeros",
+    history: Any = None,
+    layout: str | None = None,
+    **call: Unpack[CallOptions],
+) -> Array:
+    """pad(activation((x - mean) / sqrt(var + eps) * weight + bias)), over channels"""
+    norm = _Norm(x, layout).by_pixel(eps, centred=True)
+    result = norm.forward(weight, bias, activation)
+    return deliver(norm.padded(result, padding, padding_mode, history), **call)
+
+
+def layer_norm_backward(
+    dy: Any,
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    layout: str | None = None,
+    **call: Unpack[CallOptions],
+) -> tuple[Array, ...]:
+    """dx, dweight, dbias"""
+    norm = _Norm(x, layout).by_pixel(eps, centred=True)
+    return deliver(norm.backward(dy, weight, bias, activation), **call)
 
 
 def batch_norm(

@@ -155,9 +155,11 @@ def _norms(title: str, shape: Shape, dtype: str, channels_last: bool) -> Iterato
     for padding in (padded, {}):
         yield source.problem("group_norm", **affine, **grouping, **padding)
         yield source.problem("rms_norm", **affine, **padding)
+        yield source.problem("layer_norm", **affine, **padding)
     yield source.problem("group_norm_stats", x=x, **grouping)
     yield source.problem("group_norm_backward", dy=dy, **affine, **grouping)
     yield source.problem("rms_norm_backward", dy=dy, **affine)
+    yield source.problem("layer_norm_backward", dy=dy, **affine)
     yield source.problem("batch_norm", **affine, mean=mean, var=np.abs(mean), residual=dy)
     yield source.problem("softmax", x=x, scale=1.5)
     yield source.problem("batch_norm_training", **affine)

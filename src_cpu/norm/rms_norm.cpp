@@ -1,4 +1,4 @@
-// RMSNorm. A tile holds every channel of its pixels, so each direction is a single pass.
+// RMSNorm and LayerNorm. A tile holds every channel of its pixels, so each direction is one pass.
 #include <cmath>
 
 #include "src_cpu/norm/passes.h"
@@ -14,11 +14,12 @@ class Scaler {
       : sweep_(sweep),
         x_(op.x),
         eps_(op.eps),
+        centred_(op.centred),
         values_(memory.add<float>(sweep.tile_floats())),
         channel_vectors_(memory.add<float>(3 * sweep.channels())),
-        zeros_(memory.add<float>(sweep.tile_pixels())),
+        centres_(memory.add<float>(sweep.tile_pixels())),
         factors_(memory.add<float>(sweep.tile_pixels())),
-        unused_(memory.add<float>(sweep.tile_pixels())) {
+        shifts_(memory.add<float>(sweep.tile_pixels())) {
     norm_.set_parameters(builder, op.weight, op.bias);
   }
 
@@ -28,16 +29,26 @@ class Scaler {
   void for_each_tile(const RunContext& context, const Box& task, char* own,
                      const Visit& visit) const {
     const Kernels& kernels = sweep_.kernels();
-    float *const zeros = zeros_.in(own), *const factors = factors_.in(own);
-    std::fill_n(zeros, sweep_.tile_pixels(), 0.f);
-    Affine by_pixel{.centre = zeros, .scale = factors, .shift = zeros};
+    float *const centres = centres_.in(own), *const factors = factors_.in(own);
+    float* const shifts = shifts_.in(own);
+    std::fill_n(centres, sweep_.tile_pixels(), 0.f);
+    Affine by_pixel{.centre = centres, .scale = factors, .shift = shifts};
     Affine by_channel = norm_.coefficients(context, task, channel_vectors_.in(own));
     sweep_.for_each_tile(task, [&](const Box& tile) {
       const Sheet sheet = sweep_.by_pixel(tile);
       by_pixel.x = sweep_.load(context, x_, tile, values_.in(own));
-      kernels.sum_squares(sheet, by_pixel.x, zeros, unused_.in(own), factors);
-      for (i64 pixel = 0; pixel < coefficient_count(sheet); ++pixel) {
-        factors[pixel] = 1 / std::sqrt(factors[pixel] / sweep_.channels() + eps_);
+      const i64 pixels = coefficient_count(sheet);
+      const float channels = sweep_.channels();
+      if (centred_) {
+        kernels.sum(sheet, by_pixel.x, centres);
+        for (i64 pixel = 0; pixel < pixels; ++pixel) centres[pixel] /= channels;
+      }
+      kernels.sum_squares(sheet, by_pixel.x, centres, shifts, factors);
+      for (i64 pixel = 0; pixel < pixels; ++pixel) {
+        const float drift = centred_ ? shifts[pixel] / channels : 0.f;  // the centre's rounding
+        const float variance = std::max(factors[pixel] / channels - drift * drift, 0.f);
+        factors[pixel] = 1 / std::sqrt(variance + eps_);
+        shifts[pixel] = centred_ ? -drift * factors[pixel] : 0.f;
       }
       by_channel.x = sweep_.dense(tile, values_.in(own));
       kernels.normalise(sheet, by_pixel, Activation::none, by_channel.x);
@@ -49,8 +60,9 @@ class Scaler {
   Sweep sweep_;
   View x_;
   float eps_;
+  bool centred_;
   Normalisation norm_;
-  MemoryLayout::Array<float> values_, channel_vectors_, zeros_, factors_, unused_;
+  MemoryLayout::Array<float> values_, channel_vectors_, centres_, factors_, shifts_;
 };
 
 Declined plan_forward(const RmsNorm& op, Builder& builder) {
@@ -74,13 +86,14 @@ Declined plan_forward(const RmsNorm& op, Builder& builder) {
 }
 
 // With y the scaled x, and h the gradient that reaches it: dx = (h - y * mean(h * y)) * factor.
+// LayerNorm also takes mean(h) from h.
 Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
   const Sweep sweep(kernels_of(builder), op.x, Unit::pixel);
   const Partials<GradientSums> partials(builder, sweep);
   MemoryLayout memory;
   const Scaler scaler(op, sweep, memory, builder);
   const auto gradients = memory.add<float>(sweep.tile_floats());
-  const auto spare = memory.add<float>(2 * std::max(sweep.channels(), sweep.tile_pixels()));
+  const auto spare = memory.add<float>(std::max(2 * sweep.channels(), 3 * sweep.tile_pixels()));
   parallel_step(builder, sweep.work(memory), [=](const RunContext& context, i64 index, char* own) {
     const Kernels& kernels = sweep.kernels();
     GradientSums* const sums = partials.of_task(context, index);
@@ -94,14 +107,17 @@ Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
       add_gradient_sums(kernels, channels, y, zeros, h, spare.in(own), sums);
       kernels.normalise(channels, {h, {}, zeros, by_channel.scale, zeros}, Activation::none, h);
 
-      float* const slopes = spare.in(own);
-      kernels.sum_products(pixels, y, by_pixel.centre, h, slopes + sweep.tile_pixels(), slopes);
+      float *const slopes = spare.in(own), *const shifts = slopes + sweep.tile_pixels();
+      float* const origins = shifts + sweep.tile_pixels();
+      std::fill_n(origins, sweep.tile_pixels(), 0.f);
+      kernels.sum_products(pixels, y, origins, h, shifts, slopes);
       for (i64 pixel = 0; pixel < coefficient_count(pixels); ++pixel) {
-        slopes[pixel] *= -by_pixel.scale[pixel] / sweep.channels();
+        const float share = -by_pixel.scale[pixel] / sweep.channels();
+        slopes[pixel] *= share;
+        shifts[pixel] = op.centred ? shifts[pixel] * share : 0.f;
       }
       const Matrix dx = sweep.target(context, op.dx, tile, h.data);
-      kernels.combine(pixels, {y, {}, by_pixel.centre, slopes, by_pixel.shift}, h, by_pixel.scale,
-                      dx);
+      kernels.combine(pixels, {y, {}, origins, slopes, shifts}, h, by_pixel.scale, dx);
       sweep.commit(context, op.dx, tile, dx);
     };
     scaler.for_each_tile(context, sweep.tasks().box(index), own, finish);

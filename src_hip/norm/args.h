@@ -31,8 +31,8 @@ struct Blocks {
 };
 
 // A block takes a tile of channels and a chunk of one slice's positions. Its threads form columns,
-// which own channels, and rows, which take turns at positions. Except in RMSNorm, a tile has no
-// more channels than the block has threads.
+// which own channels, and rows, which take turns at positions. Except in RMSNorm and LayerNorm,
+// a tile has no more channels than the block has threads.
 struct Walk {
   Blocks blocks;
   Divisor tiles, chunks, frames;  // the digits of a block's index, lowest first
@@ -148,6 +148,7 @@ struct RmsTerms {
   u32 tiles;          // that each block goes through
   float per_channel;  // 1 / channels
   float eps;
+  u32 centred;  // which makes it LayerNorm
 };
 
 struct RmsArgs {

@@ -25,6 +25,8 @@ static const char* const SLOTS_OF[] = {
     [DLOPS_OP_COPY] = "x>",
     [DLOPS_OP_FUSED_CONV] = "xwKYHTRR>>",
     [DLOPS_OP_SOFTMAX] = "x>",
+    [DLOPS_OP_LAYER_NORM] = "xCCP>",
+    [DLOPS_OP_LAYER_NORM_BACKWARD] = "xxCC>>>",
 };
 enum { OPS = LENGTH(SLOTS_OF), MOST_SLOTS = 11 };
 
@@ -57,6 +59,8 @@ typedef struct {
     dlops_group_norm_backward_params group_norm_backward;
     dlops_rms_norm_params rms_norm;
     dlops_rms_norm_backward_params rms_norm_backward;
+    dlops_layer_norm_params layer_norm;
+    dlops_layer_norm_backward_params layer_norm_backward;
     dlops_batch_norm_params batch_norm;
     dlops_batch_norm_training_params batch_norm_training;
     dlops_batch_norm_backward_params batch_norm_backward;
@@ -229,6 +233,15 @@ static inline void choose_params(Call* call) {
     } break;
     case DLOPS_OP_RMS_NORM_BACKWARD: {
       PARAMS(rms_norm_backward);
+      params->activation = activation;
+    } break;
+    case DLOPS_OP_LAYER_NORM: {
+      PARAMS(layer_norm);
+      params->padding = call->geometry.padding;
+      params->activation = activation;
+    } break;
+    case DLOPS_OP_LAYER_NORM_BACKWARD: {
+      PARAMS(layer_norm_backward);
       params->activation = activation;
     } break;
     case DLOPS_OP_BATCH_NORM: {

@@ -162,6 +162,18 @@ def rms_norm_backward(draw):
     return norm.backward("rms_norm_backward", norm.rstd_of_pixels(), before_activation)
 
 
+def layer_norm(draw):
+    norm = _Norm(draw)
+    norm.add_padding()
+    return norm.forward("layer_norm", 1)
+
+
+def layer_norm_backward(draw):
+    norm = _Norm(draw)
+    rstd = (np.var(norm.x.astype(np.float64), 1) + WIDE_EPS) ** -0.5
+    return norm.backward("layer_norm_backward", rstd, norm.without_activation("layer_norm"))
+
+
 def batch_norm(draw):
     norm = _Norm(draw)
     norm.add_residual()
@@ -226,6 +238,8 @@ RECIPES = (
     group_norm_backward,
     rms_norm,
     rms_norm_backward,
+    layer_norm,
+    layer_norm_backward,
     batch_norm,
     batch_norm_training,
     batch_norm_backward,

@@ -1,5 +1,6 @@
 #include "gpu/planners/norm_walk.h"
 
+#include <bit>
 #include <limits>
 
 #include "gpu/planners/threshold.h"
@@ -14,6 +15,7 @@ constexpr double kBlockSeconds = 1e-6;    // to start a block and to finish it
 constexpr i64 kAdjacentRows = 16;         // the fewest whose single elements fill a memory sector
 constexpr i64 kLongBlockSteps = 8;        // enough to hide its set-up
 constexpr i64 kSmallImagePositions = 8;   // for each thread of a full device
+constexpr i64 kAdjacentColumns = 4;       // the fewest whose vectors fill two sectors
 constexpr int kImageAxes[] = {kN, kD, kH, kW};
 
 i64 vector_elements(const View& view) { return kVectorBytes / size_of(view.dtype); }
@@ -243,12 +245,22 @@ Pass plan_pass(const Builder& builder, const Images& images, const char* unroll_
 
 Pass plan_pixel_pass(const Builder& builder, const Images& images) {
   const Work work(builder, images);
-  const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
-  if (access_of(builder) == Access::channels && work.columns > limit) {
-    decline("a block holds at most ", limit * work.owned, " channels");
+  if (access_of(builder) == Access::strided) {
+    const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
+    const i64 columns = even_part(work.columns, limit);
+    return divide(builder, images, work, columns, work.threads / columns, 1);
   }
-  const i64 columns = even_part(work.columns, limit);
-  return divide(builder, images, work, columns, work.threads / columns, 1);
+  // A pixel gets the fewest lanes whose registers hold it.
+  const i64 tiles = builder.instance().knob("tiles"), limit = builder.instance().knob("columns");
+  if (work.columns > tiles * limit) {
+    decline("it holds at most ", tiles * limit * work.owned, " channels");
+  }
+  const i64 columns = std::bit_ceil<u64>(
+      std::max(ceil_div(work.columns, tiles), std::min(work.columns, kAdjacentColumns)));
+  Pass pass = divide(builder, images, work, columns, work.threads / columns, 1);
+  // An instance for wide pixels has larger tables, and fewer reads under way.
+  if (limit > 32) pass.seconds *= 1.5;
+  return pass;
 }
 
 Access access_of(const Builder& builder) {

@@ -1,29 +1,17 @@
-// RMSNorm over channels, forward and backward.
-#include <bit>
-
+// RMSNorm and LayerNorm over channels, forward and backward.
 #include "gpu/planners/norm_totals.h"
 
 namespace dlops::norm {
 namespace {
 
-RmsTerms terms_of(const Builder& builder, const Walk& walk, float eps) {
+template <class Op>
+RmsTerms terms_of(const Builder& builder, const Walk& walk, const Op& op) {
   const u32 tile_channels = walk.columns * builder.instance().knob("elements");
-  return {{}, {}, ceil_div(walk.channels, tile_channels), 1.f / walk.channels, eps};
+  return {{}, {}, ceil_div(walk.channels, tile_channels), 1.f / walk.channels, op.eps, op.centred};
 }
 
-// For src_hip/norm/rms_wave.h: a block for each step. A pixel gets the fewest lanes that hold it,
-// but enough to move whole memory sectors together.
+// The forward kernel of src_hip/norm/rms_wave.h has a block for each step.
 void split_into_steps(Walk& walk, const Images& images, const Instance& instance) {
-  constexpr u32 kLeastColumns = 4;
-  const u32 elements = instance.knob("elements"), tiles = instance.knob("tiles");
-  const u32 vectors = walk.channels / elements, most = tiles * instance.knob("columns");
-  if (vectors > most) {
-    decline("a wave holds at most ", most * elements, " channels");
-  }
-  walk.columns =
-      std::bit_ceil(std::max(ceil_div(vectors, tiles), std::min(vectors, kLeastColumns)));
-  walk.neighbours = Divisor::of(walk.columns);
-  walk.rows = instance.knob("threads") / walk.columns;
   walk.steps = 1;
   walk.chunks = Divisor::of(ceil_div(i64{walk.positions}, walk.rows * instance.knob("unroll")));
   walk.blocks = blocks_of(images.slices() * walk.chunks.value);
@@ -42,7 +30,7 @@ Declined plan_forward(const RmsNorm& op, Builder& builder) {
                      operand(x, access),
                      operand(out, access),
                      border_of(x, padding, access),
-                     terms_of(builder, pass.walk, op.eps),
+                     terms_of(builder, pass.walk, op),
                      op.activation};
   builder.launch("normalize", grid_of(pass.walk.blocks), pass.seconds, args,
                  [=](RmsArgs& bound, const RunContext& context) {
@@ -64,7 +52,7 @@ Declined plan_backward(const RmsNormBackward& op, Builder& builder) {
                              operand(images.views[0], access),
                              operand(images.views[1], access),
                              operand(images.views[2], access),
-                             terms_of(builder, pass.walk, op.eps),
+                             terms_of(builder, pass.walk, op),
                              op.activation,
                              sums.layout()};
   builder.launch("gradient", grid_of(pass.walk.blocks), pass.seconds, args,

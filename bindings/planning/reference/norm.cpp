@@ -21,9 +21,9 @@ class Norm {
   static Norm of_batch(Builder& builder, const View& x, float eps) {
     return {builder, x, 1, {kC}, eps};
   }
-  static Norm of_pixels(Builder& builder, const View& x, float eps) {
+  static Norm of_pixels(Builder& builder, const View& x, float eps, bool centred) {
     Norm norm(builder, x, 1, {kN, kD, kH, kW}, eps);
-    norm.centred_ = false;
+    norm.centred_ = centred;
     return norm;
   }
 
@@ -204,7 +204,7 @@ Declined plan_group_norm_backward(const GroupNormBackward& op, Builder& builder)
 }
 
 Declined plan_rms_norm(const RmsNorm& op, Builder& builder) {
-  Norm norm = Norm::of_pixels(builder, op.x, op.eps);
+  Norm norm = Norm::of_pixels(builder, op.x, op.eps, op.centred);
   norm.compute_statistics();
   norm.take_parameters(op);
   norm.forward(op.out, op.padding, op.history);
@@ -212,7 +212,7 @@ Declined plan_rms_norm(const RmsNorm& op, Builder& builder) {
 }
 
 Declined plan_rms_norm_backward(const RmsNormBackward& op, Builder& builder) {
-  Norm norm = Norm::of_pixels(builder, op.x, op.eps);
+  Norm norm = Norm::of_pixels(builder, op.x, op.eps, op.centred);
   norm.compute_statistics();
   norm.backward(op, false);
   return kAccepted;
