@@ -116,6 +116,26 @@ def test_norm_samples(ops, name, dtype, place):
             assert_close(result, wanted, DTYPES[dtype], magnitude=magnitude)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layer_norm_samples(ops, dtype, place):
+    op, narrow = ops["layer_norm"], getattr(torch, dtype)
+    samples = list(op.reference_inputs("cpu", torch.float32, requires_grad=True))
+    assert len(samples) >= 6
+    for sample in samples:
+        if sample.kwargs.get("eps", 0) < 0:
+            with pytest.raises(dlops.InvalidValueError, match="eps is -"):
+                evaluate(on_dlops("layer_norm", op), sample, place, narrow, narrow)
+            continue
+        node, results = evaluate(on_dlops("layer_norm", op), sample, place, narrow, narrow)
+        assert node in ("DlopsBackward", "ViewBackward0")  # several axes are flattened into one
+        _, expected = evaluate(op, sample, "cpu", narrow, torch.float64)
+        magnitude = max(abs(values).max(initial=0) for values in expected)
+        if sample.args[0] == (1,):  # no variance: the terms of dx are 1 / sqrt(eps) times as large
+            magnitude *= sample.kwargs.get("eps", 1e-5) ** -0.5
+        for result, wanted in zip(results, expected, strict=True):
+            assert_close(result, wanted, DTYPES[dtype], magnitude=magnitude)
+
+
 @pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "group_norm"])
 def test_error_inputs(ops, name, place):
     errors = list(ops[name].error_inputs(place))

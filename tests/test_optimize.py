@@ -112,7 +112,8 @@ def test_unusual_batch_norms(options, training):
 
 def test_no_conv_norm_or_fused_activation_is_left_to_torch():
     stock, ours = ops_of(Net(), images()), ops_of(optimize(Net()), images())
-    for name in ("convolution", "native_batch_norm", "native_group_norm", "relu", "gelu"):
+    norms = ("native_batch_norm", "native_group_norm", "native_layer_norm")
+    for name in ("convolution", *norms, "relu", "gelu"):
         assert f"aten::{name}" in stock
         assert f"aten::{name}" not in ours
 
@@ -128,8 +129,68 @@ def test_the_report_says_what_happened():
         "block.shortcut.0": (True, ""),
         "block.shortcut.1": (True, ""),
         "up": (False, "its parameters are torch.float64"),
-        "head.1": (False, "it is no torch Conv, ConvTranspose, GroupNorm or BatchNorm"),
+        "head.1": (True, ""),
     }
+
+
+class Widened(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, Widened])
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}])
+@pytest.mark.parametrize("rank", range(1, 8))
+def test_a_layer_norm_of_any_rank(kind, options, rank, place):
+    net = nn.Sequential(nn.Linear(6, 6), kind(6, eps=0.1, **options))
+    for parameter in net.parameters():
+        nn.init.normal_(parameter)
+    x = torch.randn(2, 1, 3, 2, 1, 4, 6)[(0,) * (7 - rank)]
+    names = ops_of(assert_same_step(net, x, place), x.to(place))
+    assert "dlops::layer_norm_backward" in names
+    assert "aten::native_layer_norm" not in names
+
+
+def test_a_layer_norm_returns_a_contiguous_tensor_as_torchs_does():
+    stock, x = nn.LayerNorm(6), torch.randn(2, 6, 5).transpose(1, 2)
+    torch.testing.assert_close(optimize(copy.deepcopy(stock))(x), stock(x), check_stride=True)
+
+
+@pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_norm_keeps_the_type_of_x_under_autocast(parameters, dtype, place):
+    norm = optimize(nn.LayerNorm(8).to(place, parameters))
+    x = torch.randn(3, 8).to(place, dtype)
+    with torch.autocast(place, torch.bfloat16):
+        y = norm(x)
+    y.sum().backward()
+    torch.testing.assert_close(y, F.layer_norm(x.double(), [8]).to(dtype))
+    torch.testing.assert_close(norm.bias.grad, torch.full_like(norm.bias, 3))
+
+
+def test_a_layer_norm_refuses_another_width():
+    with pytest.raises(ValueError, match=r"normalized_shape is \(6,\).*\(2, 5\)"):
+        optimize(nn.LayerNorm(6, elementwise_affine=False))(torch.ones(2, 5))
+
+
+def test_the_report_names_the_layer_norms_that_stay_with_torch():
+    class ByHand(nn.LayerNorm):
+        def forward(self, x):
+            return (x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True)
+
+    class Inherits(ByHand):
+        def forward(self, x):
+            return super().forward(x)
+
+    net = nn.Sequential(
+        nn.LayerNorm((3, 4)), Inherits(4), nn.RMSNorm(4), nn.TransformerEncoderLayer(4, 2, 8)
+    )
+    assert [(layer.on_dlops, layer.note) for layer in report(optimize(net))] == [
+        (False, "it normalises the axes (3, 4), not the last one alone"),
+        (False, "its forward does not call F.layer_norm"),
+        (False, "it is no torch Conv, ConvTranspose, GroupNorm, BatchNorm or LayerNorm"),
+        *[(True, "torch's fused layer may compute it in inference")] * 2,
+    ]
 
 
 def test_a_path_that_the_trace_did_not_take_is_still_right():
@@ -221,7 +282,7 @@ def test_timm(name, fused, place):
     model = assert_same_step(model, torch.randn(1, 3, 32, 32), place, tolerance=2e-3)
     layers = report(model)
     assert sum(layer.note.startswith("fused") for layer in layers) == fused
-    assert all(layer.on_dlops or "LayerNorm" in layer.type for layer in layers)
+    assert all(layer.on_dlops for layer in layers)
 
 
 def test_diffusers_autoencoder():

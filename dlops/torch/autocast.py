@@ -14,7 +14,7 @@ _SLOTS = {
     op: [
         slot
         for slot, name in enumerate(op.inputs)
-        if op.kind in CONVS or name in ("residual", "history")
+        if op.kind in CONVS or name in ("weight", "bias", "residual", "history")
     ]
     for op in OPS.values()
 }
@@ -42,12 +42,13 @@ def cast(
     dtype = _autocast_dtype(first) if op.kind in CONVS else first.dtype
     if dtype is None:
         return inputs, None
+    may_be_float32 = ("bias",) if op.kind in CONVS else ("weight", "bias")
     for slot in _SLOTS[op]:
         x = inputs[slot]
         if x is None or not isinstance(x, torch.Tensor) or (given := x.dtype) == dtype:
             continue
-        if given == torch.float32 and op.inputs[slot] == "bias":
-            continue  # the kernels add it in float32
+        if given == torch.float32 and op.inputs[slot] in may_be_float32:
+            continue  # the kernels read it in float32
         if given == torch.float32 and spare_weight and slot == WEIGHT and x.is_leaf:
             weight_dtype = dtype
         elif given in _TYPES and (op.kind in CONVS or _autocast_dtype(first)):

@@ -1,18 +1,20 @@
 """torch's convs and norms as calls of dlops, and the `forward` of torch's own modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 import dlops
-from dlops.ops.table import BATCH_NORM, BATCH_NORM_TRAINING, CONV
+from dlops.errors import InvalidValueError
+from dlops.ops.table import BATCH_NORM, BATCH_NORM_TRAINING, CONV, LAYER_NORM
 from dlops.torch import counters
 from dlops.torch.deferred import Deferred
 from dlops.torch.frontend import call_from_module
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LAST_AXIS = {2: "NC", 3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
@@ -39,6 +41,27 @@ def group_norm(x: Any, num_groups: int, weight: Any, bias: Any, eps: float, defe
         return dlops.group_norm(x, num_groups, weight, bias, eps=eps, activation=activation)
 
     return Deferred(norm, x, False) if defers else norm()
+
+
+def layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    shape = tuple(shape)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.shape != shape:
+            raise InvalidValueError(
+                f"layer_norm: {name} has the shape {tuple(tensor.shape)}; it must be {shape}"
+            )
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise InvalidValueError(
+            f"layer_norm: normalized_shape is {shape}; "
+            f"pass the last axes of x, which has the shape {tuple(x.shape)}"
+        )
+    if len(shape) > 1 or x.ndim not in _LAST_AXIS:
+        rows = x.unsqueeze(0).flatten(-len(shape)).flatten(0, -2)
+        weight, bias = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
+        return layer_norm(rows, rows.shape[1:], weight, bias, eps).view(x.shape)
+    # Models count on a contiguous result, which torch's is.
+    options = (_LAST_AXIS[x.ndim], None, eps, None, 0, "zeros")
+    return call_from_module(LAYER_NORM, (x.contiguous(), weight, bias, None), options)
 
 
 def batch_norm(
@@ -83,6 +106,10 @@ def _group_norm_forward(module: Any, x: Any, to_channels_last: bool, defers: boo
     return group_norm(x, module.num_groups, *_weight_and_bias(module), module.eps, defers)
 
 
+def _layer_norm_forward(module: Any, x: Any, to_channels_last: bool, defers: bool) -> Any:
+    return layer_norm(x, module.normalized_shape, *_weight_and_bias(module), module.eps)
+
+
 def _batch_norm_forward(module: Any, x: Any, to_channels_last: bool, defers: bool) -> Any:
     buffers, training, momentum = module._buffers, module.training, module.momentum
     mean, var = buffers.get("running_mean"), buffers.get("running_var")
@@ -108,5 +135,6 @@ def _weight_and_bias(module: Any) -> tuple[Any, Any]:
 FORWARDS: dict[Any, Callable[[Any, Any, bool, bool], Any]] = {
     **dict.fromkeys((nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward), _conv_forward),
     nn.GroupNorm.forward: _group_norm_forward,
+    nn.LayerNorm.forward: _layer_norm_forward,
     nn.BatchNorm2d.forward: _batch_norm_forward,  # of every rank
 }

@@ -6,6 +6,7 @@ class, which runs that `forward` with torch's conv and norm functions redirected
 
 import copy
 import functools
+import inspect
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ _CONVS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
+_LAYERS = (*_CONVS, *fusion.NORMS, nn.LayerNorm)
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # The norms that the innermost running module lets wait for their activation.
@@ -40,7 +42,7 @@ class Layer:
     name: str  # as in named_modules()
     type: str
     on_dlops: bool
-    note: str  # what is fused with it, or why it was left alone or not fused
+    note: str  # what is fused with it, why it was left alone or not fused, or who may bypass it
 
 
 @dataclass
@@ -53,7 +55,7 @@ class _Plan:
 
 
 def optimize(module: Module, *, fuse: bool = True, channels_last: bool = True) -> Module:
-    """Moves a model's convs, GroupNorms and BatchNorms to dlops, in place, and returns the model.
+    """Moves a model's convs and norms to dlops, in place, and returns the model.
 
     Its `state_dict` keys stay. `report` says what was fused, and what was left alone and why.
 
@@ -69,6 +71,10 @@ def optimize(module: Module, *, fuse: bool = True, channels_last: bool = True) -
     for child, plan in plans.items():
         plan.redirects = _is_layer(child) and _reason_to_leave(child) is None
         plan.to_channels_last = channels_last and plan.redirects and isinstance(child, _CONVS)
+    for layer in plans:
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            for norm in (layer.norm1, layer.norm2):
+                plans[norm].note = "torch's fused layer may compute it in inference"
     if fuse:
         _plan_fusions(module, plans)
     for child, plan in plans.items():
@@ -96,20 +102,35 @@ def _is_layer(module: nn.Module) -> bool:
     """A conv or a norm of any kind, whether dlops has it or not."""
     is_leaf = next(module.children(), None) is None
     name = type(module).__name__
-    return isinstance(module, _CONVS + fusion.NORMS) or (
-        is_leaf and ("Norm" in name or "Conv" in name)
-    )
+    return isinstance(module, _LAYERS) or (is_leaf and ("Norm" in name or "Conv" in name))
 
 
 def _reason_to_leave(module: nn.Module) -> str | None:
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy; run the model once first"
-    if not isinstance(module, _CONVS + fusion.NORMS):
-        return "it is no torch Conv, ConvTranspose, GroupNorm or BatchNorm"
+    if not isinstance(module, _LAYERS):
+        return "it is no torch Conv, ConvTranspose, GroupNorm, BatchNorm or LayerNorm"
     if "forward" in vars(module):
         return "its forward was replaced on the instance"
+    if isinstance(module, nn.LayerNorm):
+        if len(module.normalized_shape) != 1:
+            return f"it normalises the axes {module.normalized_shape}, not the last one alone"
+        if not _calls_layer_norm(type(module)):
+            return "its forward does not call F.layer_norm"
     dtype = next((p.dtype for p in module.parameters() if p.dtype not in _TYPES), None)
     return None if dtype is None else f"its parameters are {dtype}"
+
+
+def _calls_layer_norm(cls: type) -> bool:
+    """Many subclasses keep only LayerNorm's parameters, and spell out the arithmetic."""
+    for base in cls.__mro__:
+        if "forward" not in vars(base):
+            continue
+        code = getattr(inspect.unwrap(vars(base)["forward"]), "__code__", None)
+        names = () if code is None else code.co_names
+        if "layer_norm" in names or "forward" not in names:
+            return "layer_norm" in names
+    return False
 
 
 def _views(module: nn.Module) -> bool:

@@ -67,6 +67,16 @@ class Redirect(TorchFunctionMode):
     ) -> Any:
         return layers.group_norm(input, num_groups, weight, bias, eps, self.defers)
 
+    def layer_norm(
+        self,
+        input: Any,
+        normalized_shape: Any,
+        weight: Any = None,
+        bias: Any = None,
+        eps: float = 1e-5,
+    ) -> Any:
+        return layers.layer_norm(input, normalized_shape, weight, bias, eps)
+
     def batch_norm(
         self,
         input: Any,
@@ -91,6 +101,7 @@ _REPLACEMENTS: dict[Any, Any] = {
         (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), Redirect.conv_transpose
     ),
     F.group_norm: Redirect.group_norm,
+    F.layer_norm: Redirect.layer_norm,
     F.batch_norm: Redirect.batch_norm,
 }
 
