@@ -85,8 +85,9 @@ class _Norm:
     def channel_statistics(self):
         return np.stack(reference.batch_norm_training(self.x, eps=WIDE_EPS)[1:], -1)
 
-    def rstd_of_pixels(self):
-        return (np.mean(self.x.astype(np.float64) ** 2, 1) + WIDE_EPS) ** -0.5
+    def rstd_of_pixels(self, centred=False):
+        x = self.x.astype(np.float64)
+        return ((x.var(1) if centred else np.mean(x**2, 1)) + WIDE_EPS) ** -0.5
 
     def gain(self, rstd):
         """How large a normalised value is before its mean is taken off."""
@@ -165,12 +166,12 @@ def rms_norm_backward(draw):
 def layer_norm(draw):
     norm = _Norm(draw)
     norm.add_padding()
-    return norm.forward("layer_norm", 1)
+    return norm.forward("layer_norm", norm.rstd_of_pixels(centred=True))
 
 
 def layer_norm_backward(draw):
     norm = _Norm(draw)
-    rstd = (np.var(norm.x.astype(np.float64), 1) + WIDE_EPS) ** -0.5
+    rstd = norm.rstd_of_pixels(centred=True)
     return norm.backward("layer_norm_backward", rstd, norm.without_activation("layer_norm"))
 
 
