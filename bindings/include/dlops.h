@@ -325,6 +325,7 @@ typedef struct {
   double eps;
   dlops_padding padding;
   int32_t activation;
+  int32_t reserved;
 } dlops_layer_norm_params;
 enum {
   DLOPS_LAYER_NORM_X,
@@ -340,6 +341,7 @@ typedef struct {
   dlops_params base;
   double eps;
   int32_t activation;
+  int32_t reserved;
 } dlops_layer_norm_backward_params;
 enum {
   DLOPS_LAYER_NORM_BACKWARD_DY,
