@@ -15,16 +15,21 @@ class PaddedReader {
   DLOPS_DEVICE u32 frame() const { return frame_; }
   DLOPS_DEVICE bool frame_is_zeros() const { return frame_ >= border_.frames.extent; }
 
+  // It is valid unless the result there is a zero.
+  DLOPS_DEVICE Position source(Position at) const {
+    const u32 row = along(border_.rows, at.row), pixel = along(border_.pixels, at.pixel);
+    const bool inside = (row < border_.rows.extent) & (pixel < border_.pixels.extent);
+    return {row, pixel, inside};
+  }
+
   // Returns a bit for each turn whose result is a zero.
   DLOPS_DEVICE u32 read(const Cursor& image, u32 step, typename Share::Raw& raw) const {
     u32 zeros = 0;
     DLOPS_UNROLL
     for (int turn = 0; turn < Share::kStepElements / Share::kElements; ++turn) {
-      const Position at = tile_.position(step, turn);
-      const u32 row = along(border_.rows, at.row), pixel = along(border_.pixels, at.pixel);
-      const bool inside = (row < border_.rows.extent) & (pixel < border_.pixels.extent);
-      tile_.read(image, {row, pixel, at.valid && inside}, turn, raw);
-      zeros |= inside ? 0 : 1 << turn;
+      const Position at = tile_.position(step, turn), from = source(at);
+      tile_.read(image, {from.row, from.pixel, at.valid && from.valid}, turn, raw);
+      zeros |= from.valid ? 0 : 1 << turn;
     }
     return zeros;
   }

@@ -122,14 +122,52 @@ struct PixelsInLanes {
   }
 };
 
-// A block takes a single step, so all its reads are under way at once.
+// A block takes a single step, so all its reads are under way at once. With SiLU the instructions
+// bound it as much as the memory does, so addresses are found once and RMSNorm has code of its own.
 template <class Config>
 struct RmsInWave {
+  using T = typename Config::T;
   using Args = RmsArgs;
   using Lanes = PixelsInLanes<Config>;
   using Share = Tile<Config>;
   using Shared = typename Lanes::Shared;
-  static constexpr int kChannels = Share::kChannels;
+  static constexpr int kChannels = Share::kChannels, kUnroll = Config::unroll;
+
+  // Of a thread's first tile. Bit `turn` is set where the position exists, or is padded with zeros.
+  struct Targets {
+    T* out[kUnroll];
+    u32 present = 0, zeros = 0;
+  };
+
+  template <bool kCentred>
+  DLOPS_DEVICE static void normalize(const Args& args, const Lanes& loaded,
+                                     const typename Lanes::Pixels& xs, const Targets& targets) {
+    const RmsTerms norm{{}, {}, 0, args.norm.per_channel, args.norm.eps, kCentred};
+    Lanes lanes{loaded.tile, norm, loaded.shared};
+    Terms terms[kUnroll];
+    lanes.measure(xs, terms);
+    lanes.for_each_tile([&](u32 index) {
+      float weight[kChannels], bias[kChannels];
+      lanes.shared.weight.get(lanes.tile, weight);
+      lanes.shared.bias.get(lanes.tile, bias);
+      typename Share::Values values;
+      DLOPS_UNROLL
+      for (int at = 0; at < Share::kStepElements; ++at) {
+        const float normalised = terms[at / kChannels].apply(xs[index][at]);
+        values[at] = fused_multiply_add(normalised, weight[at % kChannels], bias[at % kChannels]);
+      }
+      activate_all(args.activation, values);
+      PaddedReader<Share>::clear(targets.zeros, values);
+      DLOPS_UNROLL
+      for (int turn = 0; turn < kUnroll; ++turn) {
+        float part[kChannels];
+        DLOPS_UNROLL
+        for (int at = 0; at < kChannels; ++at) part[at] = values[turn * kChannels + at];
+        T* const to = targets.out[turn] + lanes.tile.tile_start;
+        if (targets.present >> turn & 1) store_vector(to, Vector<T, kChannels>::rounded(part));
+      }
+    });
+  }
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     const u32 block = block_number(args.walk.blocks);
@@ -141,28 +179,27 @@ struct RmsInWave {
       return lanes.for_each_tile([&](u32) { padded.write_zeros(tile.cursor(args.out)); });
     }
 
+    const Cursor x = tile.cursor(args.x, padded.frame()), out = tile.cursor(args.out);
     typename Lanes::Pixels xs;
-    u32 zeros = 0;
-    lanes.for_each_tile(
-        [&](u32 index) { zeros = padded.read(tile.cursor(args.x, padded.frame()), 0, xs[index]); });
-    lanes.read_parameters();
-    Terms terms[Config::unroll];
-    lanes.measure(xs, terms);
-
-    lanes.for_each_tile([&](u32 index) {
-      float weight[kChannels], bias[kChannels];
-      shared.weight.get(tile, weight);
-      shared.bias.get(tile, bias);
-      typename Share::Values values;
+    Targets targets;
+    DLOPS_UNROLL
+    for (int turn = 0; turn < kUnroll; ++turn) {
+      const Position at = tile.position(0, turn), from = padded.source(at);
+      const T* const source = Share::address(x, from, 0);
+      // One condition for each load: behind a branch, the compiler finds the address anew.
+      const u32 tiles = at.valid && from.valid ? lanes.tiles : 0;
       DLOPS_UNROLL
-      for (int at = 0; at < Share::kStepElements; ++at) {
-        const float normalised = terms[at / kChannels].apply(xs[index][at]);
-        values[at] = fused_multiply_add(normalised, weight[at % kChannels], bias[at % kChannels]);
+      for (u32 index = 0; index < Lanes::kTiles; ++index) {
+        const T* const vector = source + index * tile.tile_channels;
+        if (index < tiles) xs[index].part[turn] = load_vector<kChannels>(vector);
       }
-      activate_all(args.activation, values);
-      padded.clear(zeros, values);
-      tile.write_step(tile.cursor(args.out), 0, values);
-    });
+      targets.out[turn] = Share::address(out, at, 0);
+      targets.present |= at.valid << turn;
+      targets.zeros |= !from.valid << turn;
+    }
+    lanes.read_parameters();
+    if (args.norm.centred) return normalize<true>(args, lanes, xs, targets);
+    normalize<false>(args, lanes, xs, targets);
   }
 };
 
