@@ -182,11 +182,11 @@ def test_the_report_names_the_layer_norms_that_stay_with_torch():
         def forward(self, x):
             return super().forward(x)
 
-    net = nn.Sequential(
-        nn.LayerNorm((3, 4)), Inherits(4), nn.RMSNorm(4), nn.TransformerEncoderLayer(4, 2, 8)
-    )
+    left = nn.LayerNorm((3, 4)), nn.LayerNorm(4104), Inherits(4), nn.RMSNorm(4)
+    net = nn.Sequential(*left, nn.TransformerEncoderLayer(4, 2, 8))
     assert [(layer.on_dlops, layer.note) for layer in report(optimize(net))] == [
         (False, "it normalises the axes (3, 4), not the last one alone"),
+        (False, "it has over 4096 channels, where torch's kernels are faster"),
         (False, "its forward does not call F.layer_norm"),
         (False, "it is no torch Conv, ConvTranspose, GroupNorm, BatchNorm or LayerNorm"),
         *[(True, "torch's fused layer may compute it in inference")] * 2,

@@ -31,6 +31,7 @@ _CONVS = (
     nn.ConvTranspose3d,
 )
 _LAYERS = (*_CONVS, *fusion.NORMS, nn.LayerNorm)
+_WIDEST_LAYER_NORM = 4096  # that the GPU kernels hold in registers
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # The norms that the innermost running module lets wait for their activation.
@@ -115,6 +116,8 @@ def _reason_to_leave(module: nn.Module) -> str | None:
     if isinstance(module, nn.LayerNorm):
         if len(module.normalized_shape) != 1:
             return f"it normalises the axes {module.normalized_shape}, not the last one alone"
+        if module.normalized_shape[0] > _WIDEST_LAYER_NORM:
+            return f"it has over {_WIDEST_LAYER_NORM} channels, where torch's kernels are faster"
         if not _calls_layer_norm(type(module)):
             return "its forward does not call F.layer_norm"
     dtype = next((p.dtype for p in module.parameters() if p.dtype not in _TYPES), None)
