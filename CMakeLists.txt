@@ -3,6 +3,7 @@ project(dlops VERSION 0.1.0 LANGUAGES C CXX ASM)
 
 set(DLOPS_TARGETS "all" CACHE STRING "GPU targets, families or vendors to embed; all; or none")
 set(DLOPS_ONNXRUNTIME "" CACHE PATH "ONNX Runtime's folder, to build the custom-op library")
+set(DLOPS_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 option(DLOPS_PYTHON "Build the Python module" ON)
 option(DLOPS_IN_PLACE "Write the libraries into the checkout's dlops/ package" OFF)
 option(DLOPS_WERROR "Treat warnings as errors" OFF)
@@ -18,6 +19,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${DLOPS_WERROR}>:-Werror>)
+if(DLOPS_SANITIZE)
+  # -O1 takes over twice as long to compile.
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -D_GLIBCXX_ASSERTIONS")
+  add_compile_options(-fsanitize=${DLOPS_SANITIZE} -fno-sanitize-recover=all)
+  # A shared libubsan would displace the handlers of the tests' host model.
+  add_link_options(-fsanitize=${DLOPS_SANITIZE} $<$<CXX_COMPILER_ID:GNU>:-static-libubsan>)
+endif()
 
 find_package(Threads REQUIRED)
 if(DLOPS_PYTHON)
@@ -66,6 +74,11 @@ target_compile_definitions(dlops PRIVATE DLOPS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(dlops PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(dlops PRIVATE "LINKER:--no-undefined"
                     "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+# The everyday build goes without, so that it notices a missing #include.
+if(DLOPS_SANITIZE OR SKBUILD)
+  target_precompile_headers(
+    dlops PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/precompiled.h>")
+endif()
 add_library(dlops::dlops ALIAS dlops)
 if(DLOPS_IN_PLACE)
   set_target_properties(dlops PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/dlops/lib")

@@ -13,8 +13,11 @@ export PATH := $(BIN):$(PATH)
 export DLOPS_TARGETS DLOPS_BUILD_CACHE DLOPS_ONNXRUNTIME
 C_FILES = $(shell find $(wildcard bindings examples src_cpu src_hip tests) \
                        -name '*.h' -o -name '*.c' -o -name '*.cpp')
+PYTEST = $(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8
+ASAN_TESTS = every_instance c_abi checks cpu tuning
+COMMA := ,
 
-.PHONY: build demo test test-asan matrix bench lint format wheel clean
+.PHONY: build demo test test-asan test-tsan matrix bench lint format wheel clean
 .NOTPARALLEL:
 
 build: $(VENV)/has-build | $(DLOPS_ONNXRUNTIME)
@@ -28,13 +31,29 @@ demo: $(VENV)/has-demo build
 	$(BIN)/dlops demo $(ARGS)
 
 test: $(VENV)/has-test build
-	$(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8 $(ARGS)
+	$(PYTEST) $(ARGS)
 
-# Python is not built with the sanitizer, so its library must come first, and leaks are no news.
+# Builds and installs libdlops alone, in build/$(1), with the sanitizers $(2) and the targets $(3).
+define sanitized
+	$(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+	  -DDLOPS_PYTHON=OFF -DDLOPS_SANITIZE=$(2) -DDLOPS_TARGETS="$(3)" -DCMAKE_INSTALL_LIBDIR=lib
+	$(BIN)/cmake --build build/$(1)
+	$(BIN)/cmake --install build/$(1) --prefix build/$(1)/prefix > /dev/null
+endef
+
+# Python is not built with the sanitizer, so its runtime must come first, and leaks are no news.
+# The preloaded libdlops takes the place of the package's.
 test-asan: $(VENV)/has-test build
-	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8 \
-	  --capture=sys tests/test_every_instance.py $(ARGS)
+	$(call sanitized,asan,address$(COMMA)undefined,$(DLOPS_TARGETS))
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so) \
+	  $(CURDIR)/build/asan/prefix/lib/libdlops.so" ASAN_OPTIONS=detect_leaks=0 \
+	  DLOPS_TEST_PREFIX=build/asan/prefix DLOPS_TEST_SANITIZE=address,undefined \
+	  $(PYTEST) --capture=sys $(ASAN_TESTS:%=tests/test_%.py) $(ARGS)
+
+test-tsan: $(VENV)/has-test build
+	$(call sanitized,tsan,thread,none)
+	DLOPS_TEST_PREFIX=build/tsan/prefix DLOPS_TEST_SANITIZE=thread \
+	  $(PYTEST) tests/test_c_abi.py -k "eight_threads or sanitizer" $(ARGS)
 
 # ARGS may name devices, such as cuda:0. CuPy, or JAX for a GPU, is used if you install it.
 matrix: $(VENV)/has-test build

@@ -5,13 +5,17 @@ target_include_directories(dlops PRIVATE "${PROJECT_SOURCE_DIR}")
 # The pool's threads outlive a dlclose.
 target_link_options(dlops PRIVATE "LINKER:-z,nodelete")
 
+if(NOT DLOPS_SANITIZE)
+  set(optimization -O2)
+endif()
+
 # Compiles the inner loops for one instruction set. Without contraction, a value is rounded in the
 # same way wherever it lies in a tile.
 function(dlops_cpu_isa name table)
   add_library(dlops_${name} OBJECT simd/kernels.cpp)
   target_include_directories(dlops_${name} PRIVATE "${PROJECT_SOURCE_DIR}" ../src_hip)
   target_compile_definitions(dlops_${name} PRIVATE DLOPS_ISA="${name}" DLOPS_ISA_TABLE=${table})
-  target_compile_options(dlops_${name} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  target_compile_options(dlops_${name} PRIVATE ${optimization} -ffp-contract=off ${ARGN})
   target_sources(dlops PRIVATE $<TARGET_OBJECTS:dlops_${name}>)
 endfunction()
 

@@ -93,7 +93,7 @@ def test_eight_threads_share_the_plan_cache_and_the_pool(compiled):
 @pytest.mark.parametrize(
     ("sanitizer", "report"),
     [
-        ("address", r"heap-buffer-overflow.*src_cpu/"),
+        ("address", r"WRITE of size.*src_cpu/"),
         ("undefined", r"bindings/\S+ runtime error: .*misaligned address"),
         ("thread", r"data race.*src_cpu/"),
     ],
@@ -107,8 +107,9 @@ def test_the_sanitizer_sees_inside_the_library(compiled, sanitizer, report):
     assert done.returncode != 0
     assert re.search(report, done.stderr, re.DOTALL), done.stderr
     if sanitizer == "address":
-        loaded = re.findall(r"/.*/libdlops\.so", Path("/proc/self/maps").read_text())
-        assert set(loaded) == {f"{PREFIX}/lib/libdlops.so"}, "Python has another library"
+        # Python must have this library too, and no libubsan, which would blind the host model.
+        loaded = re.findall(r"/.*/lib(?:dlops|ubsan)\.so", Path("/proc/self/maps").read_text())
+        assert set(loaded) == {f"{PREFIX}/lib/libdlops.so"}
 
 
 def test_the_example(example, device):
