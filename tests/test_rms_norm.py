@@ -62,6 +62,15 @@ def test_widths(device, rng, order, channels):
     check_backward(device, dy, *args, activation="silu", eps=0.0)
 
 
+@pytest.mark.parametrize("channels", [8, 96, 128, 384, 512])
+def test_the_kernel_follows_the_channels_alone(gpu, channels):
+    """Or a chunk would not get the bits of its clip."""
+    images = [gpu.put(np.zeros((1, n, n, channels), np.float16)) for n in (1, 30, 150)]
+    (kernel,) = {dlops.explain(dlops.rms_norm, x, layout="NHWC").kernel for x in images}
+    assert "channels" in kernel
+    assert ("short" in kernel) == (channels in (8, 96, 384))
+
+
 @pytest.mark.parametrize("order", ORDERS)
 def test_chunks_with_history_equal_the_clip(device, rng, order):
     x, affine = image(rng, (1, 96, 5, 4, 6), "float16", order), parameters(rng, 96)

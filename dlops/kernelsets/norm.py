@@ -155,7 +155,8 @@ class RmsInWaveConfig(RmsNormConfig):
     columns: int = 32  # the most lanes that share a pixel
 
     def label(self) -> str:
-        return super().label() + "_wide" * (self.columns > 32)
+        is_short = self.algorithm == "rms_norm" and self.held < 32
+        return super().label() + "_wide" * (self.columns > 32) + "_short" * is_short
 
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
         unroll = max(self.unroll * 2 // size_of(dtype), 1)  # float32 takes twice the registers
@@ -222,6 +223,7 @@ KERNEL_SETS = (
         "rms_norm",
         (
             RmsInWaveConfig(Access.CHANNELS, blocks=3),
+            RmsInWaveConfig(Access.CHANNELS, blocks=4, held=24),
             RmsInWaveConfig(Access.CHANNELS, blocks=1, columns=128),
             RmsNormConfig(Access.STRIDED, blocks=3),
             RmsGradientInWaveConfig(Access.CHANNELS, threads=128, blocks=3, held=24),

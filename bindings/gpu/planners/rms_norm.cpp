@@ -11,7 +11,12 @@ RmsTerms terms_of(const Builder& builder, const Walk& walk, const Op& op) {
 }
 
 // The forward kernel of src_hip/norm/rms_wave.h has a block for each step.
-void split_into_steps(Walk& walk, const Images& images, const Instance& instance) {
+void split_into_steps(Pass& pass, const Images& images, const Builder& builder) {
+  const Instance& instance = builder.instance();
+  Walk& walk = pass.walk;
+  // Registers that hold no channel leave fewer reads under way.
+  const double unused = 1 - 1.0 * walk.channels / (walk.columns * instance.knob("held"));
+  pass.seconds += 0.4 * unused * builder.device().memory_seconds(images.bytes());
   walk.steps = 1;
   walk.chunks = Divisor::of(ceil_div(i64{walk.positions}, walk.rows * instance.knob("unroll")));
   walk.blocks = blocks_of(images.slices() * walk.chunks.value);
@@ -24,7 +29,7 @@ Declined plan_forward(const RmsNorm& op, Builder& builder) {
   const Access access = access_of(builder);
   const Images images = arranged_with_padding(op.x, rest, padding, Scope::pixel, access);
   Pass pass = plan_pixel_pass(builder, images);
-  if (access == Access::channels) split_into_steps(pass.walk, images, builder.instance());
+  if (access == Access::channels) split_into_steps(pass, images, builder);
   const View x = images.views.front(), out = images.views.back();
   const RmsArgs args{pass.walk,
                      operand(x, access),
