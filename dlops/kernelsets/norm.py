@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
-from .declare import Config, Entry, KernelSet, size_of
+from .declare import VECTOR_BYTES, Config, Entry, KernelSet, size_of
 from .targets import FAMILIES, Family
-
-VECTOR_BYTES = 16
 
 
 class Access(IntEnum):
