@@ -198,3 +198,9 @@ def test_a_mangled_driver_line_is_read_or_refused():
             outcomes.add("read")
             assert min(problems[0].shape.output_shape) >= 1
     assert outcomes == {"read", "refused"}
+
+
+def test_a_missing_package_names_the_commands_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert main(["decode", "z.npy", "--vae", "vae", "-o", "picture.png"]) == 2
+    assert "pip install pillow, or install dlops with the extra [vae]" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from .miopen import join_driver_line
 
 # The optional imports whose package has another name.
 _PACKAGES = {"PIL": "pillow", "skimage": "scikit-image"}
+_EXTRAS = {"bench": "bench", "decode": "vae", "demo": "demo", "onnx": "onnx"}  # by command
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
         message = f"{error.name} is missing: pip install {_PACKAGES.get(module, module)}"
+        if extra := _EXTRAS.get(args.command):
+            message += f", or install dlops with the extra [{extra}] for all that the command needs"
     except (dlops.Error, ValueError, OSError, MemoryError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
     else:
