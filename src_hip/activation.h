@@ -32,21 +32,22 @@ DLOPS_DEVICE float activate(float x) {
   return x;
 }
 
+// The gradient at the input `x`. ReLU selects, as torch's does: that decides where a NaN goes.
 template <Activation kKind>
-DLOPS_DEVICE float activation_slope(float x) {
-  if constexpr (kKind == Activation::relu) return x > 0.f ? 1.f : 0.f;
+DLOPS_DEVICE float activation_gradient(float x, float dy) {
+  if constexpr (kKind == Activation::relu) return x <= 0.f ? 0.f : dy;
   if constexpr (kKind == Activation::silu) {
     const float gate = sigmoid(x);
-    return gate * (1.f + x * (1.f - gate));
+    return dy * (gate * (1.f + x * (1.f - gate)));
   }
   if constexpr (kKind == Activation::gelu) {
-    return normal_cdf(x) + x * 0.3989422804f * fast_exp(-0.5f * x * x);
+    return dy * (normal_cdf(x) + x * 0.3989422804f * fast_exp(-0.5f * x * x));
   }
   if constexpr (kKind == Activation::gelu_tanh) {
     const float gate = sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
-    return gate + x * gate * (1.f - gate) * (kGeluLinear + 3.f * kGeluCubic * x * x);
+    return dy * (gate + x * gate * (1.f - gate) * (kGeluLinear + 3.f * kGeluCubic * x * x));
   }
-  return 1.f;
+  return dy;
 }
 
 template <Activation kKind, int kCount>

@@ -114,6 +114,17 @@ def test_frozen_statistics_keep_a_nan_in_its_element(device, rng):
     assert_close(dx, 2 * dy)
 
 
+@pytest.mark.parametrize("kernel", [None, "reference"])
+def test_relu_passes_a_gradient_at_a_nan_and_stops_a_nan_below_zero(device, kernel):
+    x, dy = np.array([[[np.nan], [-1], [1]], [[3], [np.nan], [5]]], np.float32)
+    given = {"mean": np.zeros(1, np.float32), "rstd": np.ones(1, np.float32), "frozen_stats": True}
+    dx, _, dbias = run(
+        device, "batch_norm_backward", dy, x, **given, activation="relu", kernel=kernel
+    )
+    assert_close(dx, [[3], [0], [5]])
+    assert_close(dbias, [8])
+
+
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("shape", [(32, 16, 56, 56), (96, 136, 7, 7), (200_000, 5)], ids=str)
 def test_calculated_statistics_of_large_batches(device, rng, order, shape):

@@ -50,35 +50,35 @@ DLOPS_INLINE Floats tanh_gate(Floats x) {
 
 struct Identity {
   static DLOPS_INLINE Floats value(Floats x) { return x; }
-  static DLOPS_INLINE Floats slope(Floats) { return splat(1.f); }
+  static DLOPS_INLINE Floats gradient(Floats, Floats dy) { return dy; }
 };
 
 struct Relu {
   static DLOPS_INLINE Floats value(Floats x) { return at_least(Floats{}, x); }
-  static DLOPS_INLINE Floats slope(Floats x) { return x > 0.f ? splat(1.f) : Floats{}; }
+  static DLOPS_INLINE Floats gradient(Floats x, Floats dy) { return x <= 0.f ? Floats{} : dy; }
 };
 
 struct Silu {
   static DLOPS_INLINE Floats value(Floats x) { return x / decay_plus(x, 1.f); }
-  static DLOPS_INLINE Floats slope(Floats x) {
+  static DLOPS_INLINE Floats gradient(Floats x, Floats dy) {
     const Floats gate = sigmoid(x);
-    return gate * multiply_add(x, 1.f - gate, splat(1.f));
+    return dy * (gate * multiply_add(x, 1.f - gate, splat(1.f)));
   }
 };
 
 struct Gelu {
   static DLOPS_INLINE Floats value(Floats x) { return x * normal_cdf(x); }
-  static DLOPS_INLINE Floats slope(Floats x) {
-    return multiply_add(x * 0.3989422804f, gaussian(x), normal_cdf(x));
+  static DLOPS_INLINE Floats gradient(Floats x, Floats dy) {
+    return dy * multiply_add(x * 0.3989422804f, gaussian(x), normal_cdf(x));
   }
 };
 
 struct GeluTanh {
   static DLOPS_INLINE Floats value(Floats x) { return x * tanh_gate(x); }
-  static DLOPS_INLINE Floats slope(Floats x) {
+  static DLOPS_INLINE Floats gradient(Floats x, Floats dy) {
     const Floats gate = tanh_gate(x);
     const Floats inner_slope = polynomial(x * x, 3 * kGeluCubic, kGeluLinear);
-    return multiply_add(x * gate * (1.f - gate), inner_slope, gate);
+    return dy * multiply_add(x * gate * (1.f - gate), inner_slope, gate);
   }
 };
 

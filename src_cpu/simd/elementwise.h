@@ -69,7 +69,7 @@ void normalise(Sheet sheet, Affine affine, Activation kind, Matrix out) {
 void gate(Sheet sheet, Affine affine, Activation kind, Matrix dy, Matrix out) {
   with_activation(kind, [&]<class Function>(Function) {
     map_affine(sheet, affine, out, [dy](auto cell, Floats z) DLOPS_INLINE_LAMBDA {
-      return cell(dy) * Function::slope(z);
+      return Function::gradient(z, cell(dy));
     });
   });
 }

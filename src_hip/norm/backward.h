@@ -37,9 +37,7 @@ DLOPS_DEVICE void visit_gradients(const GradientArgs& args, const Share& tile,
     tile.add_step(args.residual, step_after(done), xs, dz);
     const typename Share::Raw gradients = dys;
     if (done + 1 < args.walk.steps) read(step_after(done + 1));
-    take_slopes(args.activation, dz);
-    DLOPS_UNROLL
-    for (int at = 0; at < Share::kStepElements; ++at) dz[at] *= gradients[at];
+    pass_back(args.activation, dz, gradients);
     visit(step_after(done), centred, dz);
   }
 }

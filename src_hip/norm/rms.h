@@ -161,9 +161,7 @@ struct RmsGradientStep {
       n[at] = pixels.normalised(at);
       dz[at] = pixels.affine(n[at], at);
     }
-    take_slopes(args.activation, dz);
-    DLOPS_UNROLL
-    for (int at = 0; at < Share::kStepElements; ++at) dz[at] *= dys[at];
+    pass_back(args.activation, dz, dys);
   }
 
   DLOPS_DEVICE static void take_step(const Args& args, Shared& shared, u32 step) {

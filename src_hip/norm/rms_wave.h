@@ -254,9 +254,9 @@ struct RmsGradientInWave {
         for (int at = 0; at < kChannels; ++at) {
           z[at] = fused_multiply_add(n[at], weight[at], z[at]);
         }
-        take_slopes(args.activation, z);
+        pass_back(args.activation, z, dz);
         DLOPS_UNROLL
-        for (int at = 0; at < kChannels; ++at) dz[at] *= z[at];
+        for (int at = 0; at < kChannels; ++at) dz[at] = z[at];
       }
       DLOPS_UNROLL
       for (int at = 0; at < kChannels; ++at) {

@@ -29,21 +29,22 @@ DLOPS_DEVICE ChannelTerms terms_of(const Normalization& norm, u32 sample, u32 ch
   return {{mean.value_or(0.f), rstd * weight.value_or(1.f), bias.value_or(-0.f)}, rstd};
 }
 
-template <Activation kKind, int kCount>
-DLOPS_DEVICE void take_each_slope(float (&values)[kCount]) {
+template <Activation kKind, int kCount, class Gradients>
+DLOPS_DEVICE void pass_each_back(float (&values)[kCount], const Gradients& dy) {
   DLOPS_UNROLL
-  for (int index = 0; index < kCount; ++index)
-    values[index] = activation_slope<kKind>(values[index]);
+  for (int index = 0; index < kCount; ++index) {
+    values[index] = activation_gradient<kKind>(values[index], dy[index]);
+  }
 }
 
-// Replaces an activation's inputs by its slopes there.
-template <int kCount>
-DLOPS_DEVICE void take_slopes(Activation kind, float (&values)[kCount]) {
-  if (kind == Activation::none) return take_each_slope<Activation::none>(values);
-  if (kind == Activation::silu) return take_each_slope<Activation::silu>(values);
-  if (kind == Activation::relu) return take_each_slope<Activation::relu>(values);
-  if (kind == Activation::gelu) return take_each_slope<Activation::gelu>(values);
-  take_each_slope<Activation::gelu_tanh>(values);
+// Replaces an activation's inputs by their gradients.
+template <int kCount, class Gradients>
+DLOPS_DEVICE void pass_back(Activation kind, float (&values)[kCount], const Gradients& dy) {
+  if (kind == Activation::none) return pass_each_back<Activation::none>(values, dy);
+  if (kind == Activation::silu) return pass_each_back<Activation::silu>(values, dy);
+  if (kind == Activation::relu) return pass_each_back<Activation::relu>(values, dy);
+  if (kind == Activation::gelu) return pass_each_back<Activation::gelu>(values, dy);
+  pass_each_back<Activation::gelu_tanh>(values, dy);
 }
 
 }  // namespace dlops::norm

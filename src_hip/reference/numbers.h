@@ -89,7 +89,7 @@ DLOPS_SHARED_CODE double activated(Activation kind, double x) {
 // The gradient at an activation's input `x`.
 DLOPS_SHARED_CODE double through_activation(Activation kind, double x, double gradient) {
   if (kind == Activation::none) return gradient;
-  if (kind == Activation::relu) return x > 0 ? gradient : 0;
+  if (kind == Activation::relu) return x <= 0 ? 0 : gradient;
   const Gate at = gate(kind, x);
   return gradient * (at.value + x * at.slope);
 }
