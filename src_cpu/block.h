@@ -56,11 +56,6 @@ struct Tiling {
   Box box(i64 index) const;
 };
 
-// The length of the fewest equal pieces of at most `limit` that cover `extent`.
-inline i64 even_piece(i64 extent, i64 limit) {
-  return extent > 0 ? ceil_div(extent, ceil_div(extent, std::max<i64>(limit, 1))) : 1;
-}
-
 // `from` and `to` share no element.
 void copy_block(const Kernels& kernels, const Block& from, const Block& to, const Extents& shape);
 void fill_block(const Kernels& kernels, float value, const Block& to, const Extents& shape);

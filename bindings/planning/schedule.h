@@ -11,6 +11,11 @@
 
 namespace dlops {
 
+// The length of the fewest equal pieces of at most `limit` that cover `extent`.
+inline i64 even_piece(i64 extent, i64 limit) {
+  return extent > 0 ? ceil_div(extent, ceil_div(extent, std::max<i64>(limit, 1))) : 1;
+}
+
 // The addresses and stream of one run.
 struct RunContext {
   void* const* pointers;

@@ -25,8 +25,7 @@ struct Run {
 
 // Cuts `extent` into equal shares of at most `most`, each a multiple of `multiple`.
 i64 even_share(i64 extent, i64 most, i64 multiple) {
-  most = std::max<i64>(most / multiple, 1) * multiple;
-  return round_up(ceil_div(extent, ceil_div(extent, most)), multiple);
+  return round_up(even_piece(extent, std::max<i64>(most / multiple, 1) * multiple), multiple);
 }
 
 // About square if both sides are long enough; otherwise the longer one takes up the room.

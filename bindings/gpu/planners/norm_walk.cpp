@@ -117,9 +117,6 @@ double efficiency(const Images& images, Access access) {
   return std::ranges::any_of(images.views, is_crossed) ? 0.15 : 0.5;
 }
 
-// The length of the fewest equal parts, each of at most `limit`, that cover `total`.
-i64 even_part(i64 total, i64 limit) { return ceil_div(total, ceil_div(total, limit)); }
-
 // A pass's images in the units of an instance's threads.
 struct Work {
   i64 threads, unroll;
@@ -238,7 +235,7 @@ Pass plan_pass(const Builder& builder, const Images& images, const char* unroll_
     if (!rows_idle && !(brief && (!work.rows_adjacent || rows > 32))) break;
     limit *= 2;
   }
-  const i64 columns = even_part(work.columns, std::min(limit, max_columns));
+  const i64 columns = even_piece(work.columns, std::min(limit, max_columns));
   const i64 rows = work.threads / (work.rows_adjacent ? limit : columns);
   return divide(builder, images, work, columns, rows, ceil_div(work.columns, columns));
 }
@@ -247,7 +244,7 @@ Pass plan_pixel_pass(const Builder& builder, const Images& images) {
   const Work work(builder, images);
   if (access_of(builder) == Access::strided) {
     const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
-    const i64 columns = even_part(work.columns, limit);
+    const i64 columns = even_piece(work.columns, limit);
     return divide(builder, images, work, columns, work.threads / columns, 1);
   }
   // A pixel gets the fewest lanes whose registers hold it.
@@ -275,7 +272,7 @@ u32 counted(i64 count, const char* what) {
 }
 
 Blocks blocks_of(i64 count) {
-  return {counted(count, "blocks"), static_cast<u32>(even_part(count, threshold(kMaxGridRow)))};
+  return {counted(count, "blocks"), static_cast<u32>(even_piece(count, threshold(kMaxGridRow)))};
 }
 
 Grid grid_of(const Blocks& blocks) {
