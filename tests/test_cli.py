@@ -62,6 +62,11 @@ def test_info_names_each_device(device, capsys):
         ("profile MIOpenDriver convint8 -n 1", "'convint8' is not one of conv, convfp16"),
         ("profile MIOpenDriver conv -n many", "--batchsize is 'many'"),
         ("profile MIOpenDriver conv -n", "where a flag and its value belong"),
+        ("profile MIOpenDriver conv --batchsze 1", "'--batchsze'; did you mean --batchsize?"),
+        ("profile MIOpenDriver conv -in_h 8", "no flag '-in_h'; did you mean --in_h?"),
+        ("profile MIOpenDriver conv -K 8", "no flag '-K'; did you mean -k?"),
+        ("profile MIOpenDriver conv --n 8", "no flag '--n'; did you mean -n?"),
+        ("profile MIOpenDriver conv --colour 8", "no flag '--colour'; drop it"),
         ("kernels --arch gfx9999", "gfx9999"),
         ("kernels --op pooling", "pooling"),
         ("bench everything", "'everything' is not a section"),
@@ -181,6 +186,11 @@ def test_driver_lines():
     shape, directions, _ = parse_driver_line(LINE + " -m trans -Y 1 -F 1")
     assert (shape.output_shape, shape.input_shape) == ((2, 8, 9, 7), (2, 4, 18, 7))
     assert directions == ["bwd-data"]
+
+
+def test_the_drivers_other_flags_are_ignored():
+    others = "-t 1 -V 0 -i 5 -S -1 -b 1 -w 2 --search 1 --fil_layout NCHW -O NCHW --gpualloc 1"
+    assert parse_driver_line(f"{LINE} {others}") == parse_driver_line(LINE)
 
 
 def test_a_mangled_driver_line_is_read_or_refused():

@@ -1,5 +1,6 @@
 """Reads the `MIOpenDriver conv...` lines that MIOPEN_ENABLE_LOGGING_CMD=1 prints."""
 
+import difflib
 import itertools
 import re
 from collections.abc import Sequence
@@ -33,7 +34,22 @@ _OPTIONS = {
         for axis, letter in zip("dhw", letters, strict=True)
     },
 }
-_BY_LETTER = {letter: name for name, (letter, _) in _OPTIONS.items()}
+# The driver's other options, with their letters. That of use_hip_graph depends on the release.
+_IGNORED = {
+    "out_layout": "O", "fil_layout": "f", "pad_val": "r", "bias": "b", "math_type": "M",
+    "tensor_vect": "Z", "vector_length": "L",
+    "in_cast_type": "U", "out_cast_type": "T", "wei_cast_type": "R",
+    "iter": "i", "time": "t", "wall": "w", "use_hip_graph": "JQ", "printconv": "P",
+    "search": "s", "solution": "S", "tuning_policy": "&",
+    "verify": "V", "verification_cache": "C", "init_output_nan": "N",
+    "gpualloc": "G", "gpubuffer_check": "~", "dump_output": "o",
+    "in_data": "d", "weights": "e", "in_bias": "a", "dout_data": "D",
+}  # fmt: skip
+_BY_FLAG = {
+    **{f"--{name}": name for name in (*_OPTIONS, *_IGNORED)},
+    **{f"-{letter}": name for name, (letter, _) in _OPTIONS.items()},
+    **{f"-{letter}": name for name, letters in _IGNORED.items() for letter in letters},
+}
 _OUR_OPTIONS = ("--arch", "--device", "--split-k", "--json", "--file", "--kernel-sets")
 
 
@@ -57,11 +73,18 @@ def _values(words: list[str]) -> dict[str, str]:
             raise ValueError(
                 f"the MIOpenDriver line has {flag!r} where a flag and its value belong"
             )
-        # The driver's other options say how to time and verify.
-        name = flag[2:].lower() if flag.startswith("--") else _BY_LETTER.get(flag[1:])
-        if name in values:
-            values[name] = value.lower()
+        values[_option_of(flag)] = value.lower()
     return values
+
+
+def _option_of(flag: str) -> str:
+    if name := _BY_FLAG.get(flag.lower() if flag.startswith("--") else flag):
+        return name
+    word = flag.lstrip("-")
+    near = [known for known in (f"-{word}", f"-{word.swapcase()}") if known in _BY_FLAG]
+    near += difflib.get_close_matches(f"--{word.lower()}", _BY_FLAG, n=1, cutoff=0.75)
+    fix = f"did you mean {near[0]}?" if near else "drop it, or see `MIOpenDriver conv --help`"
+    raise ValueError(f"MIOpenDriver has no flag {flag!r}; {fix}")
 
 
 def parse_driver_line(line: str) -> tuple[ConvShape, list[str], bool]:
