@@ -46,6 +46,32 @@ CASES = {
         {"x": (2, 5, 6, 2, 2), "weight": (2, 3, 3, 2, 2), "bias": (6,)},
         {"layout": "NHWGC", "weight_layout": "GKYXC"},
     ),
+    **{
+        f"fused-{activation}": (
+            "fused_conv",
+            {"x": IMAGE, "weight": (12, 4, 3, 2), "bias": (12,), "residual": (2, 2, 10, 18)}
+            | {"norm_weight": C, "norm_bias": C},
+            {"norm_stats": STATS, "norm_activation": "silu", "activation": activation}
+            | {"padding": "same", "depth_to_space": (2, 3), "stats_groups": groups},
+        )
+        for activation, groups in ((None, 2), ("relu", 1), ("gelu", None))
+    },
+    "fused-history": (
+        "fused_conv",
+        {"x": VIDEO, "weight": W3, "history": (2, 4, 2, 4, 5)},
+        {"padding": CAUSAL, "upsample": (1, 2, 1), "depth_to_space": (2, 1, 2)},
+    ),
+    "fused-per-frame": (
+        "fused_conv",
+        {"x": (2, 4, 5, 4), "weight": (8, 2, 1, 2, 3), "norm_bias": C},
+        {"norm_stats": STATS, "per_frame": True, "layout": "DHWC", "groups": 2, "upsample": 2}
+        | {"padding": 1, "padding_mode": "reflect", "depth_to_space": (1, 2, 2)},
+    ),
+    "fused-unbatched": (
+        "fused_conv",
+        {"x": (4, 7), "weight": (4, 4, 3)},
+        {"norm_stats": STATS[:1], "stride": 2},
+    ),
     "transpose": (
         "conv_transpose",
         {"x": IMAGE, "weight": W2, "bias": C},
@@ -84,6 +110,21 @@ CASES = {
         "batch_norm_training",
         {"x": IMAGE, "bias": C, "residual": IMAGE},
         {"activation": "relu"},
+    ),
+    "frozen-backward": (
+        "group_norm_backward",
+        {"dy": IMAGE, "x": IMAGE, "weight": C, "bias": C},
+        {"num_groups": 2, "stats": STATS, "frozen_stats": True, "activation": "silu"},
+    ),
+    "group-axis-backward": (
+        "group_norm_backward",
+        {"dy": (2, 3, 5, 2), "x": (2, 3, 5, 2), "weight": (6,)},
+        {"num_groups": 3, "layout": "NCWG", "activation": "gelu"},
+    ),
+    "batch-backward": (
+        "batch_norm_backward",
+        {"dy": (7, 4), "x": (7, 4), "bias": C, "residual": (7, 4)},
+        {"activation": "gelu_tanh"},
     ),
     "comfy-conv": ("fp16_conv3d", {"x": VIDEO, "weight": W3, "bias": C}, {"stride": (1, 2, 2)}),
     "comfy-norm": (

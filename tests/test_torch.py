@@ -52,10 +52,9 @@ def test_gradients(name, place):
 def test_opcheck(op, channels_last):
     from dlops.torch import library
 
-    differentiable = op != "fused_conv" and ("backward" not in op or op.startswith("conv"))
     arguments = matrix.host_arguments(op, view="channels-last" if channels_last else "dense")
     args, kwargs = matrix.convert(
-        lambda x: torch.from_numpy(x).requires_grad_(differentiable and "stats" not in op),
+        lambda x: torch.from_numpy(x).requires_grad_("stats" not in op),
         arguments,
     )
     if op == "batch_norm":
@@ -250,6 +249,25 @@ def test_a_recorded_backward_pass_serves_only_calls_like_its_own():
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
+def test_fused_conv_follows_the_groups_of_each_calls_statistics():
+    x, weight = torch.randn(2, 4, 5), torch.randn(4, 4, 3, requires_grad=True)
+    for groups in (2, 4):
+        y = dlops.fused_conv(x, weight, norm_stats=dlops.group_norm_stats(x, groups))
+        ours, theirs = (
+            torch.autograd.grad(result.sin().sum(), weight)
+            for result in (y, F.conv1d(F.group_norm(x, groups), weight))
+        )
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_the_statistics_of_fused_conv_are_constants():
+    x, weight = torch.randn(2, 4, 5), torch.randn(4, 4, 3, requires_grad=True)
+    for context in (contextlib.nullcontext(), flop_counter.FlopCounterMode(display=False)):
+        with context:
+            y, stats = dlops.fused_conv(x, weight, stats_groups=2)
+        assert (y.requires_grad, stats.requires_grad) == (True, False)
+
+
 def test_a_gradient_penalty_differentiates_a_conv_twice():
     x, weight = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3)
 
@@ -289,9 +307,6 @@ def test_a_gradient_is_never_dropped_silently():
         dlops.rms_norm(x.detach(), out=x)
     with pytest.raises(dlops.InvalidTypeError, match="x is of type ndarray"):
         dlops.rms_norm(host(x), plain.requires_grad_())
-    (dx,) = torch.autograd.grad(dlops.rms_norm(x).sum(), x, create_graph=True)
-    with pytest.raises(dlops.UnsupportedError, match="only once"):
-        dx.sum().backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
         dlops.rms_norm(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 

@@ -1,24 +1,33 @@
 """Each op's gradient, written once for torch and JAX, from dlops' backward ops and a little glue.
 
-Only an op's first result is differentiable. Statistics, as results or as arguments, are constants.
+Statistics, as results or as arguments, get no gradient.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 
 from dlops.dispatch import Array
-from dlops.errors import UnsupportedError
-from dlops.gradients import conv, norm
+from dlops.gradients import conv, fused, norm
 from dlops.gradients.glue import Glue, Gradients, Saved, Step
-from dlops.ops.table import Op, Settings
+from dlops.gradients.norm_backward import norm_backward
+from dlops.ops.table import OPS, Op, Settings
 
-__all__ = ["Glue", "Step", "backward", "is_constant", "saved_for_backward", "saved_slots"]
+__all__ = [
+    "WITH_STATISTICS",
+    "Glue",
+    "Step",
+    "backward",
+    "is_constant",
+    "saved_for_backward",
+    "saved_slots",
+]
 
 _RULES: dict[str, Callable[[Step], Gradients]] = {
     "conv": conv.conv,
     "conv_transpose": conv.conv_transpose,
     "conv_backward_data": conv.conv_backward_data,
     "conv_backward_weight": conv.conv_backward_weight,
+    "fused_conv": fused.fused_conv,
     "group_norm": norm.group_norm,
     "rms_norm": norm.rms_norm,
     "layer_norm": norm.layer_norm,
@@ -26,7 +35,14 @@ _RULES: dict[str, Callable[[Step], Gradients]] = {
     "batch_norm_training": norm.batch_norm_training,
     "softmax": norm.softmax,
     "copy": lambda step: {"x": step.dy},
+    **{
+        op.kind: functools.partial(norm_backward, op)
+        for op in OPS.values()
+        if op.kind.endswith("norm_backward")
+    },
 }
+# The ops whose results after the first are statistics.
+WITH_STATISTICS = frozenset((OPS["batch_norm_training"], OPS["fused_conv_with_stats"]))
 
 
 def is_constant(op: Op) -> bool:
@@ -49,10 +65,10 @@ def saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
     if op.kind not in _RULES:
         return []
     names = {"out"} if op.kind == "softmax" else set(op.inputs) - set(op.mutates)
-    if op.kind == "conv" and activation == "relu":
+    if op.kind in ("conv", "fused_conv") and activation == "relu":
         names = names - {"bias", "residual"} | {"out"}
     elif activation is None:
-        names -= {"bias", "residual"} if op.kind.startswith("conv") else {"residual"}
+        names -= {"bias", "residual"} if "conv" in op.kind else {"residual"}
     if op.kind == "batch_norm_training":
         names |= {"mean", "rstd"}
     return [(name, slot) for slot, name in enumerate(op.inputs + op.results) if name in names]
@@ -60,9 +76,5 @@ def saved_slots(op: Op, activation: str | None) -> list[tuple[str, int]]:
 
 def backward(op: Op, step: Step) -> list[Array | None]:
     """A gradient or None for each input. One may be float32 where its input is not."""
-    if op.kind == "fused_conv":
-        raise UnsupportedError("fused_conv has no gradient; train with group_norm and conv")
-    if op.kind not in _RULES:
-        raise UnsupportedError(f"{op.name} has no gradient: dlops differentiates a norm only once")
     gradients = _RULES[op.kind](step)
     return [gradients.get(name) if name in step.wanted else None for name in op.inputs]

@@ -25,7 +25,7 @@ class _Prologue:
             "zeros",
         }:
             return
-        layout, weight_layout = _layouts(step)
+        layout, weight_layout = layouts(step)
         letters = shapes.spatial_axes(layout)
         axes, factors = [layout.index(letter) for letter in letters], settings["upsample"]
         self.time_axis = axes[0]
@@ -83,7 +83,7 @@ def conv(step: Step) -> Gradients:
 
 
 def conv_transpose(step: Step) -> Gradients:
-    x, layout = step.saved["x"], _layouts(step)[0]
+    x, layout = step.saved["x"], layouts(step)[0]
     gradients = _bias_gradient(step, step.dy)
     # Output padding of a whole stride or more gives the forward conv more cells than x has.
     extras = zip(step.settings["output_padding"], step.settings["stride"], strict=True)
@@ -123,7 +123,7 @@ def conv_backward_weight(step: Step) -> Gradients:
     return gradients
 
 
-def _layouts(step: Step) -> tuple[str, str]:
+def layouts(step: Step) -> tuple[str, str]:
     ndims = step.saved["x"].ndim, step.saved["weight"].ndim
     return shapes.conv_layouts(*ndims, step.settings["layout"], step.settings["weight_layout"])
 
@@ -141,7 +141,7 @@ def _through_activation(step: Step) -> Array:
 def _bias_gradient(step: Step, dz: Array) -> Gradients:
     if "bias" not in step.wanted:
         return {}
-    layout = _layouts(step)[0]
+    layout = layouts(step)[0]
     total = step.glue.sum(dz, [axis for axis, letter in enumerate(layout) if letter not in "GC"])
     if "G" not in layout:
         return {"bias": total}

@@ -29,6 +29,21 @@ class _Glue:
     def sum(self, x: Any, axes: Sequence[int]) -> Any:
         return x.sum(tuple(axes), dtype=jnp.float32)
 
+    def constant(self, x: Any) -> Any:
+        return jax.lax.stop_gradient(x)
+
+    def exp(self, x: Any) -> Any:
+        return jnp.exp(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        return jax.nn.sigmoid(x)
+
+    def broadcast(self, x: Any, like: Any) -> Any:
+        return jnp.broadcast_to(x, like.shape)
+
+    def permute(self, x: Any, axes: Sequence[int]) -> Any:
+        return jnp.transpose(x, axes)
+
     def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
         return jnp.concatenate(parts, axis)
 
@@ -60,9 +75,9 @@ def differentiate(op: Op, run: Run, settings: Settings, inputs: Sequence[Any]) -
         return results, gradients.saved_for_backward(op, settings, inputs, results)
 
     def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        found = gradients.backward(
-            op, gradients.Step(settings, saved, cotangents[0], wanted, _Glue())
-        )
+        dy, *others = cotangents
+        step = gradients.Step(settings, saved, dy, wanted, _Glue(), others=others)
+        found = gradients.backward(op, step)
         return tuple(g if g is None else g.astype(t) for g, t in zip(found, dtypes, strict=True))
 
     differentiable.defvjp(forward, backward)

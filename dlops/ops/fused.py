@@ -35,10 +35,11 @@ def fused_conv(
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """`conv`, with a GroupNorm of its input and the statistics of its result. It has no gradient.
+    """`conv`, with a GroupNorm of its input and the statistics of its result.
 
     Each step is fused into the convolution's kernel where that is faster, and runs on its own
-    elsewhere. Returns the result, or (result, statistics) with `stats_groups`.
+    elsewhere. Returns the result, or (result, statistics) with `stats_groups`. In a gradient, both
+    sets of statistics are constants.
 
     Args:
         norm_stats: The statistics of `x`, as `group_norm_stats` gives them. With them, the input is

@@ -21,8 +21,10 @@ def wanted_inputs(op: Op, needs_input_grad: Sequence[bool]) -> set[str]:
     return set(itertools.compress(op.inputs, needs_input_grad[-len(op.inputs) :]))
 
 
-def run_rule(op: Op, settings: Settings, saved: Saved, dy: Any, wanted: set[str]) -> list[Any]:
-    step = gradients.Step(settings, saved, dy, wanted, GLUE)
+def run_rule(
+    op: Op, settings: Settings, saved: Saved, dy: Any, wanted: set[str], others: Sequence[Any]
+) -> list[Any]:
+    step = gradients.Step(settings, saved, dy, wanted, GLUE, others=others)
     if not torch._C._is_any_autocast_enabled():
         return gradients.backward(op, step)
     with torch._C._DisableAutocast():  # the saved tensors already have the forward op's types
@@ -48,7 +50,7 @@ class DispatchedDlops(torch.autograd.Function):
         ctx.call = op, settings, tuple(saved), order
         ctx.save_for_backward(*saved.values())
         ctx.set_materialize_grads(False)
-        if op.kind == "batch_norm_training":
+        if op in gradients.WITH_STATISTICS:
             ctx.mark_non_differentiable(*results[1:])
 
     @staticmethod
@@ -58,7 +60,7 @@ class DispatchedDlops(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         saved = dict(zip(names, ctx.saved_tensors, strict=True))
         wanted = wanted_inputs(op, ctx.needs_input_grad)
-        first, *rest = run_rule(op, settings, saved, order.of_result(dy), wanted)
+        first, *rest = run_rule(op, settings, saved, order.of_result(dy), wanted, others)
         return None, None, None, order.of_input(first), *rest
 
 

@@ -10,7 +10,7 @@ from torch._C import _is_any_autocast_enabled
 
 from dlops import _core, dispatch, gradients
 from dlops.frameworks.torch import intercepts
-from dlops.gradients import tape
+from dlops.gradients import WITH_STATISTICS, tape
 from dlops.ops.table import Op, Options
 from dlops.torch import autocast, autograd
 from dlops.torch.autocast import CONVS, WEIGHT
@@ -44,7 +44,8 @@ class _Backward:
         self.replay: Callable[..., Sequence[Any]] = self._record
 
     def _record(self, *arguments: Any) -> Sequence[Any]:
-        recorded = tape.record(self._rule, arguments, GLUE)
+        # A tape would fix the number of groups in norm_stats, which the signature does not hold.
+        recorded = None if "norm_stats" in self.names else tape.record(self._rule, arguments, GLUE)
         self.replay = recorded or functools.partial(self._rule, GLUE, dispatch.call)
         return self.replay(*arguments)
 
@@ -53,13 +54,15 @@ class _Backward:
         step = gradients.Step(self.settings, named, dy, self.wanted, glue, weight_out, call)
         return gradients.backward(self.op, step)
 
-    def run_rule(self, dy: Any, saved: Sequence[Any], leaf: Any) -> Sequence[Any]:
+    def run_rule(
+        self, dy: Any, saved: Sequence[Any], leaf: Any, others: Sequence[Any]
+    ) -> Sequence[Any]:
         """Through calls that autograd and tracers see."""
         named = dict(zip(self.names, saved, strict=True))
         if leaf is not None and leaf.dtype != named["weight"].dtype and _is_grad_enabled():
             # Autograd did not see the cast. Adding zero connects its result to the leaf.
             named["weight"] = named["weight"] + (leaf - leaf.detach()).to(named["weight"].dtype)
-        return autograd.run_rule(self.op, self.settings, named, dy, self.wanted)
+        return autograd.run_rule(self.op, self.settings, named, dy, self.wanted, others)
 
 
 _cached_backward = functools.lru_cache(maxsize=4096)(_Backward)
@@ -105,8 +108,14 @@ class Dlops(torch.autograd.Function):
         if dy is None and all(other is None for other in others):
             return (None,) * len(ctx.needs_input_grad)
         dy = backward.order.of_result(dy)
-        if _is_compiling() or _is_grad_enabled() or intercepts() or type(dy) is not torch.Tensor:
-            first, *rest = backward.run_rule(dy, ctx.saved_tensors, leaf)
+        if (
+            others
+            or _is_compiling()
+            or _is_grad_enabled()
+            or intercepts()
+            or type(dy) is not torch.Tensor
+        ):
+            first, *rest = backward.run_rule(dy, ctx.saved_tensors, leaf, others)
         else:
             # With the leaf's own type and strides, autograd keeps the gradient without a copy.
             weight_out = None if leaf is None else torch.empty_like(leaf)
@@ -122,7 +131,7 @@ def apply(op: Op, inputs: tuple[Any, ...], options: Options) -> Any:
     weight_dtype = None
     if _is_any_autocast_enabled():
         inputs, weight_dtype = autocast.cast(op, inputs, spare_weight=True)
-    if op.kind != "batch_norm_training":
+    if op not in WITH_STATISTICS:
         return _apply((op, options, weight_dtype, None), *inputs)
     statistics: list[Any] = []  # constants, which would cost time as outputs of the Function
     return _apply((op, options, None, statistics), *inputs), *statistics

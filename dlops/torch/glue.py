@@ -16,6 +16,21 @@ class Glue:
     def sum(self, x: Any, axes: Sequence[int]) -> Any:
         return x.sum(axes, dtype=torch.float32)
 
+    def constant(self, x: Any) -> Any:
+        return x.detach()
+
+    def exp(self, x: Any) -> Any:
+        return x.exp()
+
+    def sigmoid(self, x: Any) -> Any:
+        return x.sigmoid()
+
+    def broadcast(self, x: Any, like: Any) -> Any:
+        return x.expand_as(like)
+
+    def permute(self, x: Any, axes: Sequence[int]) -> Any:
+        return x.permute(*axes)
+
     def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
         return torch.cat(list(parts), axis)
 
