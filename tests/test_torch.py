@@ -141,6 +141,18 @@ def test_autocast_runs_convs_in_its_type_and_returns_float32_gradients(place):
     assert all(t.grad.dtype == torch.float32 and t.grad.any() for t in (x, weight, scale))
 
 
+def test_autocast_casts_a_fused_conv_but_not_its_norm():
+    x, weight, scale = (torch.randn(s, requires_grad=True) for s in [(2, 4, 5, 5), (4, 4, 3, 3), 4])
+    norm = {"norm_stats": dlops.group_norm_stats(x, 2), "norm_weight": scale, "stats_groups": 2}
+    with torch.autocast("cpu", torch.bfloat16):
+        y, stats = dlops.fused_conv(x, weight, **norm)
+    expected = dlops.fused_conv(x.bfloat16(), weight.bfloat16(), **norm)
+    assert torch.equal(y, expected[0])
+    assert torch.equal(stats, expected[1])
+    y.float().sin().sum().backward()
+    assert all(t.grad.dtype == torch.float32 and t.grad.any() for t in (x, weight, scale))
+
+
 def ordered(x, channels_last):
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x.contiguous()
 

@@ -10,14 +10,21 @@ CONVS = ("conv", "conv_transpose")
 WEIGHT = 1  # the slot of a conv's weight
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_SLOTS = {
-    op: [
-        slot
-        for slot, name in enumerate(op.inputs)
-        if op.kind in CONVS or name in ("weight", "bias", "residual", "history")
-    ]
-    for op in OPS.values()
-}
+_IN_AUTOCAST_TYPE = (*CONVS, "fused_conv")
+
+
+def _slots(op: Op) -> list[tuple[int, bool]]:
+    """Each input that is cast, and whether the kernels also read it in float32."""
+    wide = ["bias", "norm_weight", "norm_bias"]
+    narrow = ["residual", "history"]
+    if op.kind in _IN_AUTOCAST_TYPE:
+        narrow += ["x", "weight"]
+    else:
+        wide += ["weight"]
+    return [(slot, name in wide) for slot, name in enumerate(op.inputs) if name in wide + narrow]
+
+
+_SLOTS = {op: _slots(op) for op in OPS.values()}
 
 
 def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
@@ -39,18 +46,18 @@ def cast(
     first, weight_dtype = inputs[0], None
     if not isinstance(first, torch.Tensor):
         return inputs, None
-    dtype = _autocast_dtype(first) if op.kind in CONVS else first.dtype
+    is_conv = op.kind in _IN_AUTOCAST_TYPE
+    dtype = _autocast_dtype(first) if is_conv else first.dtype
     if dtype is None:
         return inputs, None
-    may_be_float32 = ("bias",) if op.kind in CONVS else ("weight", "bias")
-    for slot in _SLOTS[op]:
+    for slot, may_be_float32 in _SLOTS[op]:
         x = inputs[slot]
         if x is None or not isinstance(x, torch.Tensor) or (given := x.dtype) == dtype:
             continue
-        if given == torch.float32 and op.inputs[slot] in may_be_float32:
-            continue  # the kernels read it in float32
+        if given == torch.float32 and may_be_float32:
+            continue
         if given == torch.float32 and spare_weight and slot == WEIGHT and x.is_leaf:
             weight_dtype = dtype
-        elif given in _TYPES and (op.kind in CONVS or _autocast_dtype(first)):
+        elif given in _TYPES and (is_conv or _autocast_dtype(first)):
             inputs = (*inputs[:slot], x.to(dtype=dtype), *inputs[slot + 1 :])
     return inputs, weight_dtype

@@ -130,7 +130,7 @@ _apply: Any = super(torch.autograd.Function, Dlops).apply
 def apply(op: Op, inputs: tuple[Any, ...], options: Options) -> Any:
     weight_dtype = None
     if _is_any_autocast_enabled():
-        inputs, weight_dtype = autocast.cast(op, inputs, spare_weight=True)
+        inputs, weight_dtype = autocast.cast(op, inputs, spare_weight=op.kind in CONVS)
     if op not in WITH_STATISTICS:
         return _apply((op, options, weight_dtype, None), *inputs)
     statistics: list[Any] = []  # constants, which would cost time as outputs of the Function
