@@ -7,7 +7,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 TORCH_RANKS = """
-import os, runpy, torch, torch.distributed as dist
+import gc, os, runpy, torch, torch.distributed as dist
 import dlops.torch
 from torch import nn
 
@@ -24,6 +24,9 @@ def work(rank):
     net = nn.parallel.DistributedDataParallel(dlops.torch.optimize(make_net()))
     x = torch.randn(4, 3, 6, 6)
     torch.testing.assert_close(step(net, x.chunk(2)[rank]), step(make_net(), x))
+    # If DDP outlived the group, it would free it with the GIL held, and could deadlock with gloo.
+    del net
+    gc.collect()
     runpy.run_path(os.environ["EXAMPLE"])["main"]()
     dist.destroy_process_group()
 
