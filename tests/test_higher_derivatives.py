@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from test_reference import ACTIVATIONS
 
 import dlops
 
@@ -13,13 +14,6 @@ SHAPES = {"x": SHAPE, "weight": (6,), "bias": (6,), "residual": SHAPE}
 RNG = np.random.default_rng(0)
 INPUTS = {name: RNG.standard_normal(shape).astype(np.float32) for name, shape in SHAPES.items()}
 MEAN, VAR = RNG.uniform(0.5, 2, (2, 6)).astype(np.float32)
-ACTIVATIONS = {
-    None: lambda z: z,
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-}
 
 
 def over(*axes, centred=True, groups=6):

@@ -5,7 +5,7 @@ from typing import Any
 from dlops import shapes
 from dlops.dispatch import Array
 from dlops.gradients.glue import Gradients, Pad, Step, Upsample, window
-from dlops.ops.table import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT
+from dlops.ops.table import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, Op
 from dlops.views import dtype_name
 
 
@@ -70,7 +70,7 @@ class _Prologue:
 
 
 def conv(step: Step) -> Gradients:
-    weight, dz = step.saved["weight"], _through_activation(step)
+    weight, dz = step.saved["weight"], through_activation(step, CONV)
     gradients = {"residual": dz, **_bias_gradient(step, dz)}
     prologue = _Prologue(step)
     image, padding = prologue.apply(step.saved["x"]), prologue.padding
@@ -128,13 +128,14 @@ def layouts(step: Step) -> tuple[str, str]:
     return shapes.conv_layouts(*ndims, step.settings["layout"], step.settings["weight_layout"])
 
 
-def _through_activation(step: Step) -> Array:
+def through_activation(step: Step, forward: Op, **changes: Any) -> Array:
+    """The gradient before the activation. `forward`, with `changes`, recomputes its input."""
     activation = step.settings["activation"]
     if activation is None:
         return step.dy
     z = step.saved.get("out")
     if z is None:  # the fused op never stored its activation's input
-        z = step.run(CONV, *map(step.saved.get, CONV.inputs), activation=None)
+        z = step.run(forward, *map(step.saved.get, CONV.inputs), activation=None, **changes)
     return step.glue.activation_backward(step.dy, z, activation)
 
 

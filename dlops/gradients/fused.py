@@ -6,7 +6,7 @@ from dlops import shapes
 from dlops.dispatch import Array
 from dlops.gradients import conv
 from dlops.gradients.glue import Gradients, Step
-from dlops.ops.table import CONV, FUSED_CONV, GROUP_NORM, GROUP_NORM_BACKWARD
+from dlops.ops.table import FUSED_CONV, GROUP_NORM, GROUP_NORM_BACKWARD
 
 _OF_NORM = ("x", "norm_weight", "norm_bias")
 
@@ -32,13 +32,7 @@ def fused_conv(step: Step) -> Gradients:
 
 
 def _after_norm(step: Step, layout: str) -> Gradients:
-    dz, activation = step.dy, step.settings["activation"]
-    if activation is not None:
-        z = step.saved.get("out")
-        if z is None:  # the op never stored its activation's input
-            inputs = map(step.saved.get, CONV.inputs)
-            z = step.run(FUSED_CONV, *inputs, activation=None, norm_activation=None)
-        dz = step.glue.activation_backward(dz, z, activation)
+    dz = conv.through_activation(step, FUSED_CONV, norm_activation=None)
     settings = {**step.settings, "activation": None}
     plain = step._replace(settings=settings, dy=_space_to_depth(step, dz, layout))
     return conv.conv(plain) | {"residual": dz}
