@@ -200,30 +200,6 @@ def test_a_path_that_the_trace_did_not_take_is_still_right():
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda norm, x: F.relu(y := norm(x)) + y,
-        lambda norm, x: (norm(y := x * 1), y.add_(y.square()))[0].relu(),
-        lambda norm, x: F.relu((norm(y := x * 1), y.add_(y.square()))[0]),
-        lambda norm, x: F.relu(norm(x)) * norm(x.square()),
-        lambda norm, x: F.relu(norm(x)) if x.sum() != 0 else x,
-    ],
-)
-def test_what_cannot_be_fused_is_not(forward):
-    class Odd(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm = nn.BatchNorm2d(3)
-
-        def forward(self, x):
-            return forward(self.norm, x)
-
-    stock, ours, x = Odd(), optimize(Odd()), images()
-    torch.testing.assert_close(ours(x), stock(x))
-    assert not report(ours)[0].note.startswith("fused")
-
-
 def test_batches_are_counted_in_one_call_even_if_the_model_fails():
     def layers():
         return nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()

@@ -5,6 +5,8 @@ The trace is only looked at. The module goes on running its own code.
 
 import inspect
 import operator
+import weakref
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -36,6 +38,15 @@ class _Root(nn.Module):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
+    def __init__(self) -> None:
+        super().__init__()
+        # Storing a value makes no node. It shows as a proxy that outlives the trace.
+        self.kept: weakref.WeakValueDictionary[fx.Node, fx.Proxy] = weakref.WeakValueDictionary()
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        self.kept[node] = proxy = super().proxy(node)
+        return proxy
+
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """Looks inside modules without state, so an Identity vanishes and a ReLU is a function."""
         if not (isinstance(m, NORMS) or [*m.children(), *m.parameters(), *m.buffers()]):
@@ -50,7 +61,8 @@ def fusions(module: nn.Module) -> dict[str, str]:
     """Each such norm's name in the module, and what joins it. Tracing runs the module's code, so
     pass a copy, and expect any exception."""
     found: dict[str, str | None] = {}
-    for node in _Tracer().trace(_Root(module)).nodes:
+    tracer = _Tracer()
+    for node in tracer.trace(_Root(module)).nodes:
         if node.op == "call_function" and node.target in (F.batch_norm, F.group_norm):
             name, takes_residual = ITSELF, node.target is F.batch_norm
         elif node.op == "call_module":
@@ -62,18 +74,18 @@ def fusions(module: nn.Module) -> dict[str, str]:
         else:
             continue
         # A norm that is called twice must qualify both times.
-        found[name] = _joined(node, takes_residual) if found.get(name, True) else None
+        found[name] = _joined(node, takes_residual, tracer.kept) if found.get(name, True) else None
     return {name: joined for name, joined in found.items() if joined}
 
 
-def _joined(norm: fx.Node, takes_residual: bool) -> str | None:
-    if len(norm.users) != 1:
+def _joined(norm: fx.Node, takes_residual: bool, kept: Container[fx.Node]) -> str | None:
+    if len(norm.users) != 1 or norm in kept:
         return None
     (user,) = norm.users
     if user is not norm.next and not _cannot_change_meanwhile(norm):
         return None
     if takes_residual and user.target in (operator.add, torch.add) and not user.kwargs:
-        activation = list(user.users) == [user.next] and _activation(user.next)
+        activation = list(user.users) == [user.next] and user not in kept and _activation(user.next)
         return f"add + {activation}" if activation else None
     return _activation(user)
 

@@ -10,7 +10,7 @@ import dlops
 from dlops.errors import InvalidValueError
 from dlops.ops.table import BATCH_NORM, BATCH_NORM_TRAINING, CONV, LAYER_NORM
 from dlops.torch import counters
-from dlops.torch.deferred import Deferred
+from dlops.torch.deferred import defer
 from dlops.torch.frontend import call_from_module
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -40,7 +40,7 @@ def group_norm(x: Any, num_groups: int, weight: Any, bias: Any, eps: float, defe
     def norm(again: bool = False, activation: str | None = None) -> Any:
         return dlops.group_norm(x, num_groups, weight, bias, eps=eps, activation=activation)
 
-    return Deferred(norm, x, False) if defers else norm()
+    return defer(norm, x, False) if defers else norm()
 
 
 def layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
@@ -84,7 +84,7 @@ def batch_norm(
         inputs = (x, weight, bias, residual, *running)
         return call_from_module(BATCH_NORM_TRAINING, inputs, options)[0]
 
-    return Deferred(norm, x, True) if defers else norm()
+    return defer(norm, x, True, mean if training else None) if defers else norm()
 
 
 # These stand for the `forward` of a module in its usual form, and return None for any other. They

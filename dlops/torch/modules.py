@@ -7,7 +7,6 @@ class, which runs that `forward` with torch's conv and norm functions redirected
 import copy
 import functools
 import inspect
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from torch import nn
 
 from dlops.errors import InvalidTypeError
 from dlops.torch import counters, fusion
-from dlops.torch.deferred import Deferred
+from dlops.torch.deferred import Scope, may_wait
 from dlops.torch.layers import FORWARDS, channels_last
 from dlops.torch.redirect import Redirect, ViewAsReshape
 
@@ -33,9 +32,6 @@ _CONVS = (
 _LAYERS = (*_CONVS, *fusion.NORMS, nn.LayerNorm)
 _WIDEST_LAYER_NORM = 4096  # that the GPU kernels hold in registers
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-# The norms that the innermost running module lets wait for their activation.
-_DEFERRING: ContextVar[tuple[nn.Module, ...]] = ContextVar("deferring", default=())
 
 
 @dataclass(frozen=True)
@@ -185,7 +181,7 @@ def _optimized_class(cls: Any) -> Any:
         if shortcut and len(args) == 1 and type(args[0]) is torch.Tensor and not kwargs:
             plan = getattr(self, "_dlops_plan", None)
             if plan is not None and plan.redirects:
-                defers = not torch.compiler.is_compiling() and self in _DEFERRING.get()
+                defers = not torch.compiler.is_compiling() and may_wait(self)
                 result = shortcut(self, args[0], plan.to_channels_last, defers)
                 if result is not None:
                     return result
@@ -213,20 +209,15 @@ def _run(plan: _Plan, original: Any, module: Any, args: Any, kwargs: dict[str, A
     is_eager = not torch.compiler.is_compiling()
     fuses = is_eager and plan.fused and not _is_observed(module)
     if plan.redirects:
-        defers = bool(fuses and fusion.ITSELF in plan.fused) or (
-            is_eager and module in _DEFERRING.get()
-        )
-        with Redirect(plan.to_channels_last, defers):
-            result = original(module, *args, **kwargs)
-    elif fuses:
-        token = _DEFERRING.set(tuple(map(module._modules.get, plan.fused)))
-        try:
-            result = counters.gathering(original, module, *args, **kwargs)
-        finally:
-            _DEFERRING.reset(token)
-    else:
-        return original(module, *args, **kwargs)
-    return result.value() if fuses and isinstance(result, Deferred) else result
+        if fuses and fusion.ITSELF in plan.fused:
+            with Redirect(plan.to_channels_last, True):
+                return Scope(()).run(original, module, *args, **kwargs)
+        with Redirect(plan.to_channels_last, is_eager and may_wait(module)):
+            return original(module, *args, **kwargs)
+    if fuses:
+        scope = Scope(tuple(map(module._modules.get, plan.fused)))
+        return counters.gathering(scope.run, original, module, *args, **kwargs)
+    return original(module, *args, **kwargs)
 
 
 def _is_observed(parent: nn.Module) -> bool:
