@@ -17,7 +17,8 @@ from dlops.errors import InvalidTypeError
 from dlops.torch import counters, fusion
 from dlops.torch.deferred import Scope, may_wait
 from dlops.torch.layers import FORWARDS, channels_last
-from dlops.torch.redirect import Redirect, ViewAsReshape
+from dlops.torch.redirect import Redirect
+from dlops.torch.reshapes import ViewAsReshape
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -199,8 +200,11 @@ def _forward(original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str
     if plan is None:  # such as a slice of a Sequential
         return original(module, *args, **kwargs)
     if plan.reshapes:
-        with ViewAsReshape():
-            return _run(plan, original, module, args, kwargs)
+        mode = ViewAsReshape()
+        with mode:
+            result = _run(plan, original, module, args, kwargs)
+        mode.require_current((result, args, kwargs))
+        return result
     return _run(plan, original, module, args, kwargs)
 
 

@@ -1,8 +1,7 @@
-"""torch's functional convs and norms on dlops, and the modes that put them in torch's place."""
+"""torch's functional convs and norms on dlops, and the mode that puts them in torch's place."""
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -104,12 +103,3 @@ _REPLACEMENTS: dict[Any, Any] = {
     F.layer_norm: Redirect.layer_norm,
     F.batch_norm: Redirect.batch_norm,
 }
-
-
-class ViewAsReshape(TorchFunctionMode):
-    """For code that flattens with `view`, which a channels-last tensor refuses."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
-            func = torch.Tensor.reshape  # which is the same view wherever there is one
-        return func(*args, **(kwargs or {}))
