@@ -13,6 +13,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
+import dlops  # noqa: E402
 from dlops.torch import optimize, report  # noqa: E402
 
 
@@ -200,6 +201,38 @@ def test_a_path_that_the_trace_did_not_take_is_still_right():
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
 
+class Flattens(nn.Module):
+    def __init__(self, then):
+        super().__init__()
+        self.conv, self.then = nn.Conv2d(3, 4, 1), then
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.then(y, y.view(len(y), -1))
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda y, flat: (flat.relu_(), y)[1],
+        lambda y, flat: (flat[:, ::2].zero_(), y + 1)[1],
+        lambda y, flat: (y.relu_(), torch.cat([flat, flat]))[1],
+    ],
+)
+def test_a_write_that_a_reshape_would_lose_is_an_error(then):
+    with pytest.raises(dlops.UnsupportedError, match="channels_last=False"):
+        optimize(Flattens(then))(images())
+    assert_same_step(Flattens(then), images(), channels_last=False)
+
+
+def test_a_reshape_may_be_written_once_its_source_is_no_longer_read():
+    model = assert_same_step(Flattens(lambda y, flat: flat.relu_() / y.size(1)), images())
+    x = images()
+    with torch.inference_mode():
+        inferred = model(x)
+    assert torch.equal(inferred, model(x))
+
+
 def test_batches_are_counted_in_one_call_even_if_the_model_fails():
     def layers():
         return nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()
@@ -248,6 +281,17 @@ def test_autocast_checkpointing_and_the_compiler():
     torch.testing.assert_close(step(compiled, x), expected)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(net(x).float(), expected[0], atol=0.1, rtol=0)
+
+
+def test_per_sample_gradients_and_export():
+    stock, x = Net().eval(), images()
+    ours = optimize(copy.deepcopy(stock))
+
+    def gradients(model):
+        return torch.vmap(torch.func.grad(lambda image: model(image[None]).sin().sum()))(x)
+
+    torch.testing.assert_close(gradients(ours), gradients(stock), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(torch.export.export(ours, (x,)).module()(x), stock(x))
 
 
 @pytest.mark.parametrize(

@@ -294,7 +294,6 @@ def test_a_gradient_penalty_differentiates_a_conv_twice():
         assert_close(host(actual), expected.numpy())
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_per_sample_gradients_with_torch_func():
     xs, weight = torch.randn(3, 1, 2, 5), torch.randn(4, 2, 3)
 

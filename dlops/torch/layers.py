@@ -13,14 +13,13 @@ from dlops.torch import counters
 from dlops.torch.deferred import defer
 from dlops.torch.frontend import call_from_module
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _LAST_AXIS = {2: "NC", 3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
-    if x.ndim not in _CHANNELS_LAST or x.stride(1) == 1:
+    if x.ndim not in (4, 5) or x.stride(1) == 1:
         return x
-    return x.contiguous(memory_format=_CHANNELS_LAST[x.ndim])
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)  # vmap takes no memory_format
 
 
 def per_axis(value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 from dlops import _core
 from dlops.frameworks.torch import PLAIN_TYPES
 from dlops.ops.table import OPS, Op, Settings
-from dlops.torch import autograd, fake
+from dlops.torch import autograd, fake, vmap
 
 _LIBRARY = torch.library.Library("dlops", "DEF")
 
@@ -24,7 +24,9 @@ def register() -> None:
         _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
         _LIBRARY.impl(op.name, functools.partial(_run_with_autograd, op), "Autograd")
-        torch.library.register_fake(f"dlops::{op.name}", functools.partial(_fake, op), lib=_LIBRARY)
+        name = f"dlops::{op.name}"
+        torch.library.register_fake(name, functools.partial(_fake, op), lib=_LIBRARY)
+        torch.library.register_vmap(name, functools.partial(vmap.rule, op), lib=_LIBRARY)
 
 
 def shape_option(op: Op) -> str | None:
