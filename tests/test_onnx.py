@@ -152,6 +152,19 @@ def test_group_norm_by_way_of_instance_norm(split, scale, types):
     assert check(model, (2, 4, 4, 4))[0] == types
 
 
+@pytest.mark.parametrize("opset", [18, 20])
+def test_group_norm_with_parameters_for_each_group(opset):
+    def model(inputs):
+        text = f"({inputs}) => (float[n, 4, 3, 3] y) {{ {NORM} y = Relu(c) }}"
+        return parse(text, opset, g=(2,), b=(2,))
+
+    assert check(model("float[n, 4, 3, 3] x"), (2, 4, 3, 3)) == ("dlops.GroupNorm", ["relu"])
+    replaceable = "float[n, 4, 3, 3] x, float[2] b"
+    (layer,) = dlops.onnx.rewrite(same := model(replaceable))
+    assert same == model(replaceable)
+    assert "parameters and channels must be fixed" in layer.note
+
+
 def test_a_weight_that_the_caller_may_replace_is_not_folded():
     text = f"""(float[1, 4, 5, 5] x, float[4] g) => (float[1, 4, 5, 5] y) {{
         c = {SAME} (x, w) y = BatchNormalization(c, g, b, mean, var) }}"""

@@ -43,6 +43,11 @@ def reads(node: NodeProto) -> list[str]:
     return [name for reader in (node, *inner_nodes(node)) for name in reader.input if name]
 
 
+def has_per_group_parameters(model: ModelProto) -> bool:
+    """Whether its GroupNormalization has a scale and a bias for each group, not each channel."""
+    return any(e.domain in ("", "ai.onnx") and 18 <= e.version < 21 for e in model.opset_import)
+
+
 def _inferred(model: ModelProto) -> GraphProto:
     """Checked and inferred without the weights, which may pass protobuf's limit of 2 GB."""
     graph = model.graph
@@ -58,6 +63,12 @@ def _inferred(model: ModelProto) -> GraphProto:
         value_info=graph.value_info,
         sparse_initializer=graph.sparse_initializer,
     )
+    for outer in outline.node:
+        for node in (outer, *inner_nodes(outer)):
+            if is_op(node, "GroupNormalization") and has_per_group_parameters(model):
+                # The checker refuses this deprecated form, which ONNX Runtime still runs.
+                node.op_type = "InstanceNormalization"
+                del node.attribute[:]
     skeleton = helper.make_model(outline, opset_imports=model.opset_import)
     try:
         onnx.checker.check_model(skeleton)
@@ -78,6 +89,7 @@ class Graph:
     def __init__(self, model: ModelProto) -> None:
         self._graph, inferred = model.graph, _inferred(model)
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
+        self.has_per_group_parameters = has_per_group_parameters(model)
         self.value_info = list(inferred.value_info)
         values = (*inferred.input, *inferred.value_info, *inferred.output)
         self._types = {value.name: value.type.tensor_type for value in values}

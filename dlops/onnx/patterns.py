@@ -81,6 +81,8 @@ class Matcher:
         self._check(x, ranks=range(2, 6))
         if node.op_type == "InstanceNormalization":
             self._join_reshapes(match)
+        elif self._graph.has_per_group_parameters:
+            self._spread_over_channels(match)
         return self._finish(match, sized_like=match.inputs[0])
 
     def _check(self, name: str, ranks: range) -> None:
@@ -89,6 +91,17 @@ class Matcher:
             raise NoMatchError(f"the type of {name} is {TensorProto.DataType.Name(dtype).lower()}")
         if shape is None or len(shape) not in ranks:
             raise NoMatchError(f"the rank of {name} is {len(shape) if shape else 'unknown'}")
+
+    def _spread_over_channels(self, match: Match) -> None:
+        graph, x, groups = self._graph, match.inputs[0], match.attributes.get("num_groups", 0)
+        channels = (graph.shape(x) or ())[1]
+        weight, bias = (graph.constant(name) for name in match.inputs[1:3])
+        if weight is None or bias is None or not isinstance(channels, int):
+            raise NoMatchError("before opset 21, its parameters and channels must be fixed")
+        if not groups or channels % groups or {weight.shape, bias.shape} != {(groups,)}:
+            raise NoMatchError("before opset 21, its parameters must have a value for each group")
+        match.inputs[1] = graph.store(np.repeat(weight, channels // groups), x, "weight")
+        match.inputs[2] = graph.store(np.repeat(bias, channels // groups), x, "bias")
 
     def _origin(self, name: str) -> str:
         """A Mul or a Div by a scalar is how diffusers ends a block."""
