@@ -12,7 +12,7 @@ from pathlib import Path
 
 import host_model
 import pytest
-from support import Device, unavailable
+from support import Device, require_targets, unavailable
 
 import dlops
 from dlops.kernelsets import TARGETS
@@ -64,8 +64,7 @@ def open_device(name):
             unavailable(f"the build has no kernels for {first['architecture']}")
         return Device(f"{name}:0", first["target"])
     vendor = TARGETS[name].family.vendor
-    if name not in _info()["targets"]:
-        unavailable(f"DLOPS_TARGETS of this build lacks {name}")
+    require_targets(name)
     if vendor in REAL_VENDORS:
         pytest.skip(f"a real {vendor} GPU takes the place of the host model")
     if vendor not in host_model.stand_ins:
@@ -87,6 +86,18 @@ def gpu(request):
 @pytest.fixture(params=_MODELS)
 def model(request):
     return open_device(request.param)
+
+
+@pytest.fixture(params=["cpu", *REAL])
+def place(request):
+    """Each real device, by torch's name for it."""
+    return request.param.replace("rocm", "cuda")
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture

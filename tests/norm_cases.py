@@ -52,16 +52,9 @@ def parameters(rng, channels, dtype="float32"):
     return weight.astype(DTYPES[dtype]), rng.uniform(-1, 1, channels).astype(DTYPES[dtype])
 
 
-def uploaded(device, value):
-    if isinstance(value, np.ndarray):
-        return device.put(value)
-    return tuple(uploaded(device, item) for item in value) if isinstance(value, tuple) else value
-
-
 def run(device, op, *args, **kwargs):
     """Calls a dlops op with NumPy arrays on a device, and checks the canaries around `out`."""
-    kwargs = {name: uploaded(device, value) for name, value in kwargs.items()}
-    results = getattr(dlops, op)(*uploaded(device, args), **kwargs)
+    results = getattr(dlops, op)(*device.put_all(args), **device.put_all(kwargs))
     if isinstance(results, tuple):
         return tuple(device.get(result) for result in results)
     return device.get(results)
@@ -97,8 +90,7 @@ def check_gradients(device, op, dy, x, *args, before_activation, **kwargs):
 
 def serving(device, op, *args, **kwargs):
     """`accepting`, for NumPy arrays."""
-    kwargs = {name: uploaded(device, value) for name, value in kwargs.items()}
-    return accepting(op, *uploaded(device, args), **kwargs)
+    return accepting(op, *device.put_all(args), **device.put_all(kwargs))
 
 
 def registered(device, op, dtype):

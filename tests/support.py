@@ -1,6 +1,7 @@
 """What the tests share: devices, views with canaries around them, and the error bound."""
 
 import ctypes
+import functools
 import importlib.util
 import os
 import sys
@@ -29,6 +30,16 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+@functools.cache
+def _built_targets():
+    return {"cpu", *dlops.info()["targets"]}
+
+
+def require_targets(*targets):
+    if missing := sorted({*targets} - _built_targets()):
+        unavailable(f"DLOPS_TARGETS of this build lacks {', '.join(missing)}")
 
 
 def import_timm():
@@ -144,6 +155,14 @@ class Device:
         tensor = whole.as_strided(array.shape, strides, offset)
         self._uploads[id(tensor)] = _Upload(tensor, whole, original, strides, offset)
         return tensor
+
+    def put_all(self, value):
+        """The same arguments, with `put` applied to each array among them."""
+        if isinstance(value, dict):
+            return {name: self.put_all(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.put_all, value))
+        return self.put(value) if isinstance(value, np.ndarray) else value
 
     def get(self, tensor):
         """The values. For a tensor from `put`, also asserts that nothing around it was written."""

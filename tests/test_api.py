@@ -2,8 +2,6 @@
 
 import inspect
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import matrix
@@ -150,25 +148,6 @@ def test_threads_share_the_cache_while_it_overflows():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(0, 6000, 1500)))
-
-
-def test_python_runs_while_a_cpu_kernel_does():
-    x, weight = np.ones((1, 32, 64, 64), np.float32), np.ones((32, 32, 3, 3), np.float32)
-    out, started = np.zeros((1, 32, 62, 62), np.float32), threading.Event()
-
-    def work():
-        started.set()
-        dlops.conv2d(x, weight, out=out, kernel="reference")
-
-    worker = threading.Thread(target=work)
-    worker.start()
-    started.wait()
-    saw_it_half_done = False
-    while worker.is_alive() and not saw_it_half_done:
-        time.sleep(0)
-        saw_it_half_done = len(set(out.ravel()[::61].tolist())) == 2
-    worker.join()
-    assert saw_it_half_done
 
 
 def test_importing_loads_no_framework(run_python):

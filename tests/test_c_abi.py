@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import unavailable
+from support import require_targets
 
 import dlops
 
@@ -73,8 +73,7 @@ def test_contract(compiled, scenario):
 
 @pytest.mark.parametrize("arch", ["cpu", "gfx1030", "gfx1201", "gfx942", "sm_80", "sm_90a"])
 def test_every_op_survives_random_descriptors(compiled, arch):
-    if arch not in ["cpu", *dlops.info()["targets"]]:
-        unavailable(f"DLOPS_TARGETS of this build lacks {arch}")
+    require_targets(arch)
     kernels = [kernel.name for kernel in dlops.kernels("conv", "cpu")] if arch == "cpu" else []
     # A sanitizer reserves terabytes of addresses, and has a limit of its own.
     limited = [] if SANITIZERS else ["prlimit", f"--as={1 << 30}"]

@@ -216,9 +216,7 @@ def test_strides_of_single_axes_mean_nothing():
 
 def test_convolutions_that_sum_nothing(device):
     def call(op, *args, **options):
-        put = {k: device.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
-        tensors = [device.put(a) if isinstance(a, np.ndarray) else a for a in args]
-        return device.get(getattr(dlops, op)(*tensors, **put))
+        return device.get(getattr(dlops, op)(*device.put_all(args), **device.put_all(options)))
 
     bias, residual = noise(4), noise(2, 4, 2, 5)
     only_bias = np.broadcast_to(bias[:, None, None], residual.shape)

@@ -37,7 +37,7 @@ def results_of(seed):
     return [result.tobytes() for result in results]
 
 
-def run_python(program, threads):
+def run_with_threads(program, threads):
     environment = {**os.environ, "DLOPS_NUM_THREADS": threads}
     command = [sys.executable, "-c", program]
     return subprocess.run(
@@ -101,14 +101,14 @@ print((dlops.conv(x, weight) == 288).all())
 
 
 def test_a_forked_child_starts_its_own_threads():
-    assert run_python(FORK, "3").stdout.splitlines() == ["True 2"] * 3 + ["True"]
+    assert run_with_threads(FORK, "3").stdout.splitlines() == ["True 2"] * 3 + ["True"]
 
 
 def test_the_environment_sets_the_default():
     program = "import dlops; dlops.set_num_threads(2); dlops.set_num_threads(0); "
     program += "print(dlops.get_num_threads())"
-    assert run_python(program, "5").stdout == "5\n"
-    ignored = run_python(program, "many")
+    assert run_with_threads(program, "5").stdout == "5\n"
+    ignored = run_with_threads(program, "many")
     assert 1 <= int(ignored.stdout) <= len(os.sched_getaffinity(0))
     assert "DLOPS_NUM_THREADS='many'" in ignored.stderr
 

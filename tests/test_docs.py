@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import REAL_VENDORS
-from support import unavailable
+from support import require_targets
 
 import dlops
 from dlops import cli
@@ -177,8 +177,7 @@ def test_the_examples_run(page, on_gpu, tmp_path):
         pytest.skip("these examples need a GPU")
     if "import cupy" in script:
         pytest.importorskip("cupy")
-    for target in set(re.findall(r"--arch (\w+)", script)) - set(dlops.info()["targets"]):
-        unavailable(f"DLOPS_TARGETS of this build lacks {target}")
+    require_targets(*re.findall(r"--arch (\w+)", script))
     for name, make in STAND_INS.items():
         if name in script:
             make(tmp_path / name)

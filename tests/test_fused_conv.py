@@ -8,11 +8,6 @@ from support import DTYPES, accepting, assert_close, canaried, channels_last
 import dlops
 from dlops import reference
 
-
-def on(device, options):
-    return {k: device.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
-
-
 UPSAMPLES = {
     "vae": ((1, 16, 5, 7), (3, 3), {"upsample": 2, "padding": 1}),
     "valid": ((2, 8, 4, 5), (3, 2), {"upsample": (2, 3)}),
@@ -35,7 +30,9 @@ def test_folded_upsample(device, name):
     residual = grid(rng, reference.conv(x, weight, **options).shape, dtype)
     options = {**options, "bias": grid(rng, [8], dtype), "residual": residual, "activation": "relu"}
     out = device.put(canaried(residual, channels_last(len(shape))))
-    dlops.conv(device.put(x), device.put(weight), **on(device, options), out=out, kernel="composed")
+    dlops.conv(
+        device.put(x), device.put(weight), **device.put_all(options), out=out, kernel="composed"
+    )
     assert_close(device.get(out), reference.conv(x, weight, **options))
 
 
@@ -80,7 +77,7 @@ def test_every_kernel_matches_the_reference(device, name):
     )
     expected = reference.fused_conv(x, weight, **plain)
 
-    args, uploaded = (device.put(x), device.put(weight)), on(device, options)
+    args, uploaded = (device.put(x), device.put(weight)), device.put_all(options)
     for kernel in [*accepting(dlops.fused_conv, *args, **uploaded), "reference"]:
         results = dlops.fused_conv(*args, **uploaded, kernel=kernel)
         out = device.get(results[0] if "stats_groups" in options else results)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_reference import ACTIVATIONS
+from torch_activations import ACTIVATIONS
 
 import dlops
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import REAL_VENDORS, open_device
-from support import DTYPES, accepting, assert_close, canaried, channels_last, unavailable
+from support import DTYPES, accepting, assert_close, canaried, channels_last, require_targets
 
 import dlops
 from dlops import reference
@@ -157,8 +157,7 @@ def test_a_nan_stays_in_its_sample(hopper):
 class TestPlanning:
     @pytest.fixture(autouse=True)
     def _needs_target(self):
-        if "sm_90a" not in dlops.info()["targets"]:
-            unavailable("DLOPS_TARGETS of this build lacks sm_90a")
+        require_targets("sm_90a")
 
     @staticmethod
     def tensor(shape, order=None):

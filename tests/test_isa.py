@@ -4,7 +4,7 @@ import re
 
 import isa
 import pytest
-from support import unavailable
+from support import require_targets
 
 import dlops
 from dlops import _core, resources
@@ -18,8 +18,7 @@ AMD_TARGETS = [name for name, target in TARGETS.items() if target.family.vendor 
 
 
 def instances_of(arch):
-    if arch not in dlops.info()["targets"]:
-        unavailable(f"DLOPS_TARGETS of this build lacks {arch}")
+    require_targets(arch)
     units = units_of(shipped(), TARGETS[arch].family)
     return [(unit.dtypes[0], instance) for unit in units for instance in unit.instances()]
 

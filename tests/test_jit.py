@@ -9,8 +9,8 @@ from pathlib import Path
 import host_model
 import numpy as np
 import pytest
+from new_process import in_new_process
 from support import accepting, assert_close, unavailable
-from test_runtimes import in_new_process
 
 import dlops
 from dlops import jit, reference

@@ -11,7 +11,7 @@ import pytest
 from conftest import REAL, open_device
 from conv_cases import DIRECTIONS, Call, Case
 from large_cases import FEW, Image, Large, torch
-from support import accepting, assert_close, unavailable
+from support import accepting, assert_close, require_targets
 
 import dlops
 from dlops import shapes
@@ -221,8 +221,7 @@ def test_at_full_size(runtime, name):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "gfx1201", "gfx942"])
 @pytest.mark.parametrize("name", CASES)
 def test_is_planned_at_full_size(name, arch):
-    if arch not in dlops.info()["targets"]:
-        unavailable(f"DLOPS_TARGETS of this build lacks {arch}")
+    require_targets(arch)
     case = CASES[name]
     keywords = case.outline(case.periods(case.elements))
     kernels = kernels_for(case, keywords, arch)

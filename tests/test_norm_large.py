@@ -17,10 +17,9 @@ HALF = {"rtol": 1e-3, "atol": 1e-4}  # a unit in float16's last place, and room 
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _torch_on_the_gpu():
     if not torch.cuda.is_available():
         pytest.skip("this build of torch cannot use the GPU")
-    torch.manual_seed(0)
     yield
     torch.cuda.empty_cache()
 

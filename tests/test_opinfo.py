@@ -4,7 +4,6 @@ import functools
 import importlib.util
 
 import pytest
-from conftest import REAL, open_device
 from support import DTYPES, assert_close, unavailable
 
 import dlops
@@ -14,11 +13,6 @@ torch = pytest.importorskip("torch")
 from dlops.torch.redirect import Redirect  # noqa: E402
 
 CONVS = [f"{op}{rank}d" for op in ("conv", "conv_transpose") for rank in (1, 2, 3)]
-
-
-@pytest.fixture(params=["cpu", *REAL])
-def place(request):
-    return open_device(request.param).name.replace("rocm", "cuda")
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-from conftest import REAL
 from support import import_timm
 
 torch = pytest.importorskip("torch")
@@ -15,16 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import dlops  # noqa: E402
 from dlops.torch import optimize, report  # noqa: E402
-
-
-@pytest.fixture(params=["cpu", *REAL])
-def place(request):
-    return request.param.replace("rocm", "cuda")
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 class Ops(TorchDispatchMode):

@@ -123,11 +123,6 @@ def out_of_order(m, x):
     return F.relu(first), second
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     "other",

@@ -47,17 +47,8 @@ def source(tmp_path):
 
 def compile_and_run(source, flags, **env):
     program = source.with_suffix("")
-    run(
-        "cc",
-        "-std=c99",
-        "-pedantic",
-        "-Wall",
-        "-Werror",
-        source,
-        "-o",
-        program,
-        *shlex.split(flags),
-    )
+    strict = "-std=c99 -pedantic -Wall -Werror".split()
+    run("cc", *strict, source, "-o", program, *shlex.split(flags))
     return run(program, **env).strip()
 
 

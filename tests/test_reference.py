@@ -2,24 +2,12 @@
 
 import numpy as np
 import pytest
+from torch_activations import ACTIVATIONS
 
 from dlops import reference
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-
-ACTIVATIONS = {
-    None: lambda z: z,
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-}
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 def leaf(*shape):

@@ -22,11 +22,8 @@ def draw(request):
 
 
 def check(device, op, *args, **kwargs):
-    def put(value):
-        return device.put(value) if isinstance(value, np.ndarray) else value
-
-    given = {name: put(value) for name, value in kwargs.items()}
-    results = getattr(dlops, op)(*map(put, args), **given, kernel="reference")
+    given = device.put_all(kwargs)
+    results = getattr(dlops, op)(*device.put_all(args), **given, kernel="reference")
     expected = getattr(reference, op)(*args, **kwargs)
     if not isinstance(expected, tuple):
         results, expected = (results,), (expected,)

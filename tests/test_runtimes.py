@@ -1,17 +1,14 @@
 """libdlops' HIP and CUDA layers, driven through the stand-in libraries."""
 
-import json
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import host_model
 import numpy as np
 import pytest
-from conftest import REAL_VENDORS, open_device
+from conftest import open_device
 from host_model import build
-from support import unavailable
+from new_process import in_new_process
+from support import require_targets
 
 import dlops
 
@@ -21,37 +18,6 @@ DATA = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 @pytest.fixture(params=[pytest.param(a, marks=pytest.mark.model) for a in ("gfx942", "sm_80")])
 def each_vendor(request):
     return open_device(request.param)
-
-
-def require_targets(*targets):
-    if missing := set(targets) - set(dlops.info()["targets"]):
-        unavailable(f"DLOPS_TARGETS of this build lacks {', '.join(missing)}")
-
-
-def in_new_process(script, **variables):
-    """The JSON of the script's `result`. A process meets each runtime, and its GPUs, only once."""
-    if REAL_VENDORS or host_model.obstacle():
-        pytest.skip(host_model.obstacle() or "a real GPU takes the place of the stand-ins")
-    prologue = """
-import json, dlops
-from host_model import Gpu, install
-
-def error_of(function, *arguments):
-    try:
-        function(*arguments)
-    except dlops.Error as error:
-        return f"{type(error).__name__}: {error}"
-
-def copy_on(device):
-    return dlops.copy(dlops.asarray([1.0, 2.0], device))
-"""
-    environment = build.child_environment() | {"ROCM_PATH": "/nowhere"} | variables
-    command = [
-        sys.executable,
-        "-c",
-        f"{prologue}{textwrap.dedent(script)}\nprint(json.dumps(result))",
-    ]
-    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def test_an_image_is_loaded_once(each_vendor):

@@ -1,4 +1,4 @@
-"""softmax on every device and kernel, and `pack_weight`."""
+"""softmax on every device and kernel."""
 
 import numpy as np
 import pytest
@@ -78,21 +78,3 @@ def test_jax_gradient_under_jit_and_vmap():
 
     wanted = gradient(lambda x: jax.nn.softmax(x / 2, 1))
     np.testing.assert_allclose(gradient(lambda x: dlops.softmax(x, scale=0.5)), wanted, atol=1e-5)
-
-
-@pytest.mark.parametrize(("layout", "axes"), [(None, (0, 1, 2, 3)), ("HWIO", (2, 3, 1, 0))])
-def test_a_packed_weight_is_equal_and_is_not_repacked(gpu, layout, axes):
-    weight = random((64, 64, 3, 3), "float16").transpose(axes).copy()
-    packed = dlops.pack_weight(gpu.put(weight), weight_layout=layout)
-    np.testing.assert_array_equal(packed.numpy(), weight)
-    assert packed.transpose(np.argsort(axes).tolist()).strides == (576, 1, 192, 64)
-    x = gpu.put(random((1, 32, 32, 64), "float16"))
-    assert not dlops.explain(dlops.conv, x, packed, layout="NHWC", weight_layout=layout).copies
-
-
-@pytest.mark.parametrize(
-    ("shape", "layout"), [((4, 4), None), ((4, 4, 3), "OIHW"), ((4, 4, 3), "OOW")]
-)
-def test_pack_weight_refuses_a_wrong_layout(shape, layout):
-    with pytest.raises(dlops.InvalidValueError, match="weight"):
-        dlops.pack_weight(random(shape), weight_layout=layout)

@@ -6,7 +6,6 @@ import itertools
 import matrix
 import numpy as np
 import pytest
-from conftest import REAL
 from gradient_cases import CASES, Case
 from support import assert_close
 
@@ -18,16 +17,6 @@ torch = pytest.importorskip("torch")
 flop_counter = pytest.importorskip("torch.utils.flop_counter")  # a dispatch mode
 F = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
-
-
-@pytest.fixture(params=["cpu", *REAL])
-def place(request):
-    return request.param.replace("rocm", "cuda")
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 def leaves(case, place="cpu"):

@@ -7,7 +7,6 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-from conftest import REAL
 from vae_models import GROUPS, error, expected, latent, model, torch
 
 import dlops
@@ -168,12 +167,11 @@ def test_a_budget_is_kept_and_the_least_is_exact():
         assert error(result, whole) < CLOSE
 
 
-@pytest.mark.parametrize("place", ["cpu", *REAL])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("name", "size"), [("sd", (26, 22)), ("wan", (7, 2, 5))])
 def test_torchs_peak_keeps_a_budget_from_the_first_call(name, size, dtype, place):
     """No other test has these sizes, so each op meets a new signature."""
-    z = torch.from_numpy(latent(name, *size)).to(place.replace("rocm", "cuda"), dtype)
+    z = torch.from_numpy(latent(name, *size)).to(place, dtype)
     decoder = load(name, z)
     least = least_budget(decoder, z)
     for budget in (least, least * 1.5):

@@ -166,14 +166,9 @@ class _OnDevice:
         self._placement, self._device = placement, device
         self._written = [result.updates for result in placement.case.results if result.updates]
         self._written += [placement.overwritten] if placement.overwritten else []
-        self._arguments = {name: self._put(value) for name, value in placement.arguments.items()}
-        self._out = self._put(placement.out)
+        self._arguments = device.put_all(placement.arguments)
+        self._out = device.put_all(placement.out)
         self._has_run = False
-
-    def _put(self, value):
-        if isinstance(value, list):
-            return [self._put(item) for item in value]
-        return self._device.put(value) if isinstance(value, np.ndarray) else value
 
     def keywords(self):
         out, overwritten = list(self._out), self._placement.overwritten
@@ -185,9 +180,9 @@ class _OnDevice:
         """The results with plain axes, once the canaries around them are checked."""
         placement = self._placement
         if self._has_run:
-            self._out = self._put(placement.out)
+            self._out = self._device.put_all(placement.out)
             self._arguments |= {
-                name: self._put(placement.arguments[name]) for name in self._written
+                name: self._device.put(placement.arguments[name]) for name in self._written
             }
         self._has_run = True
         options = {"kernel": kernel} if kernel else {}
