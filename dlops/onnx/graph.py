@@ -43,12 +43,16 @@ def reads(node: NodeProto) -> list[str]:
     return [name for reader in (node, *inner_nodes(node)) for name in reader.input if name]
 
 
-def has_per_group_parameters(model: ModelProto) -> bool:
-    """Whether its GroupNormalization has a scale and a bias for each group, not each channel."""
-    return any(e.domain in ("", "ai.onnx") and 18 <= e.version < 21 for e in model.opset_import)
+def _hide_group_norms(graph: GraphProto) -> None:
+    """The checker refuses the deprecated form, which ONNX Runtime still runs."""
+    for outer in graph.node:
+        for node in (outer, *inner_nodes(outer)):
+            if is_op(node, "GroupNormalization"):
+                node.op_type = "InstanceNormalization"
+                del node.attribute[:]
 
 
-def _inferred(model: ModelProto) -> GraphProto:
+def _inferred(model: ModelProto, has_per_group_parameters: bool) -> GraphProto:
     """Checked and inferred without the weights, which may pass protobuf's limit of 2 GB."""
     graph = model.graph
     small = [t for t in graph.initializer if np.prod(t.dims) <= _SMALL_ELEMENTS]
@@ -63,12 +67,8 @@ def _inferred(model: ModelProto) -> GraphProto:
         value_info=graph.value_info,
         sparse_initializer=graph.sparse_initializer,
     )
-    for outer in outline.node:
-        for node in (outer, *inner_nodes(outer)):
-            if is_op(node, "GroupNormalization") and has_per_group_parameters(model):
-                # The checker refuses this deprecated form, which ONNX Runtime still runs.
-                node.op_type = "InstanceNormalization"
-                del node.attribute[:]
+    if has_per_group_parameters:
+        _hide_group_norms(outline)
     skeleton = helper.make_model(outline, opset_imports=model.opset_import)
     try:
         onnx.checker.check_model(skeleton)
@@ -87,9 +87,13 @@ class Graph:
     """An index of the main graph as it was given."""
 
     def __init__(self, model: ModelProto) -> None:
-        self._graph, inferred = model.graph, _inferred(model)
+        # In these opsets, GroupNormalization has a scale and a bias for each group.
+        self.has_per_group_parameters = any(
+            entry.domain in ("", "ai.onnx") and 18 <= entry.version < 21
+            for entry in model.opset_import
+        )
+        self._graph, inferred = model.graph, _inferred(model, self.has_per_group_parameters)
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
-        self.has_per_group_parameters = has_per_group_parameters(model)
         self.value_info = list(inferred.value_info)
         values = (*inferred.input, *inferred.value_info, *inferred.output)
         self._types = {value.name: value.type.tensor_type for value in values}
