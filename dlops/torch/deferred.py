@@ -51,7 +51,7 @@ def defer(norm: Norm, x: torch.Tensor, takes_residual: bool, running_mean: Any =
     """`running_mean` is given if the norm updates it."""
     scope = _SCOPE.get()
     assert scope is not None
-    deferred = Deferred(_Call(norm, x, scope, id(running_mean)), takes_residual)
+    deferred = Deferred(_Call(norm, x, takes_residual, scope, id(running_mean)))
     if running_mean is not None:
         if (earlier := scope.owing.get(id(running_mean))) is not None:
             earlier.value()  # the order of the updates matters
@@ -78,8 +78,11 @@ class _Input:
 class _Call:
     """The norm as the model called it. Each sum with a residual shares it."""
 
-    def __init__(self, norm: Norm, x: torch.Tensor, scope: Scope, key: int) -> None:
+    def __init__(
+        self, norm: Norm, x: torch.Tensor, takes_residual: bool, scope: Scope, key: int
+    ) -> None:
         self._norm, self._key, self._has_run = norm, key, False
+        self.takes_residual = takes_residual
         self.x, self.scope, self.has_gradient = _Input(x), scope, torch.is_grad_enabled()
 
     def run(self, activation: str | None, residual: _Input | None) -> torch.Tensor:
@@ -99,8 +102,8 @@ class Deferred:
     """It is made only where `fusion` saw an activation consume it. Should the model take another
     path, any other use runs the norm by itself."""
 
-    def __init__(self, call: _Call, takes_residual: bool, residual: _Input | None = None) -> None:
-        self._call, self._takes_residual, self._residual = call, takes_residual, residual
+    def __init__(self, call: _Call, residual: _Input | None = None) -> None:
+        self._call, self._residual = call, residual
         self._value: torch.Tensor | None = None
         call.scope.made.append(weakref.ref(self))
 
@@ -116,11 +119,11 @@ class Deferred:
     def _takes(self, other: Any) -> bool:
         x = self._call.x.tensor
         fits = isinstance(other, torch.Tensor) and (other.shape, other.dtype) == (x.shape, x.dtype)
-        return fits and self._takes_residual and self._residual is None and self._is_open()
+        return fits and self._call.takes_residual and self._residual is None and self._is_open()
 
     def __add__(self, other: Any) -> Any:
         if self._takes(other := resolved(other)):
-            return Deferred(self._call, True, _Input(other))
+            return Deferred(self._call, _Input(other))
         return self.value() + other
 
     __radd__ = __add__
