@@ -4,7 +4,6 @@
 """
 
 import ctypes
-import functools
 import os
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import host_model
 import pytest
-from support import Device, require_targets, unavailable
+from support import Device, cached_info, require_targets, unavailable
 
 import dlops
 from dlops.kernelsets import TARGETS
@@ -46,17 +45,12 @@ def pytest_configure(config):
             host_model.install(vendor)
 
 
-@functools.cache
-def _info():
-    return dlops.info()
-
-
 def open_device(name):
     """The Device of "cpu", "cuda", "rocm", or of any target that the model has a GPU for."""
     if name == "cpu":
         return Device("cpu", "cpu")
     if name in RUNTIMES.values():
-        runtime = next(runtime for runtime in _info()["runtimes"] if runtime["name"] == name)
+        runtime = next(runtime for runtime in cached_info()["runtimes"] if runtime["name"] == name)
         if not runtime["devices"]:
             pytest.skip(runtime.get("error", f"{name} reports no device"))
         first = runtime["devices"][0]

@@ -32,13 +32,11 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
-@functools.cache
-def _built_targets():
-    return {"cpu", *dlops.info()["targets"]}
+cached_info = functools.cache(dlops.info)
 
 
 def require_targets(*targets):
-    if missing := sorted({*targets} - _built_targets()):
+    if missing := sorted({*targets} - {"cpu", *cached_info()["targets"]}):
         unavailable(f"DLOPS_TARGETS of this build lacks {', '.join(missing)}")
 
 
