@@ -6,7 +6,7 @@ from typing import ClassVar
 from .declare import HALF_DTYPES, Config, Entry, KernelSet
 from .hopper import WARPGROUP_THREADS, WgmmaConv
 from .reduce_partials import MERGE_MOMENTS
-from .targets import CDNA2, FAMILIES, HOPPER, Family
+from .targets import CDNA2, FAMILIES, HOPPER, KIB, Family
 
 _PREPARATION = (
     Entry("measure", "winograd::Measure", threads=256, lds_bytes=32),
@@ -76,7 +76,7 @@ class WinogradRows(Config):
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         threads, lds_bytes = 3 * WARPGROUP_THREADS, family.lds_per_block
         conv = Entry("conv", "hopper::WinogradRows", threads, lds_bytes, cluster=self.cluster)
-        inputs = Entry("inputs", "winograd::TransformRows", threads=128, min_blocks=4)
+        inputs = Entry("inputs", "winograd::TransformRows", 128, lds_bytes=16 * KIB, min_blocks=4)
         return (conv, *_PREPARATION, inputs, *[MERGE_MOMENTS] * (self.tile_channels == 128))
 
     def objection(self, family: Family, dtype: str) -> str | None:

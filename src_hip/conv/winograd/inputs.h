@@ -16,6 +16,8 @@ class Band {
   DLOPS_DEVICE Band(const Source& args, u32 pair, u32 tile_row)
       : args_(args), frame_(args, 2 * pair) {
     DLOPS_UNROLL
+    for (u32 at = 0; at < 2; ++at) frame_.terms[at] = frame_.terms_of(args, 2 * pair + at);
+    DLOPS_UNROLL
     for (u32 at = 0; at < kTileInputs; ++at) {
       const i32 row = source_in(args.height, tile_row * kTileOutputs + at);
       row_exists_ |= u32{row >= 0 && frame_.exists} << at;
@@ -59,7 +61,7 @@ class Band {
 
  private:
   const Source& args_;
-  const Frame<Config, 2> frame_;
+  Frame<Config, 2> frame_;
   const T* rows_[kTileInputs];
   u32 row_pixels_[kTileInputs], row_exists_ = 0;
 };

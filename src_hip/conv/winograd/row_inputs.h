@@ -10,20 +10,24 @@ template <class Config>
 class TransformRows {
  public:
   using Args = RowInputArgs;
-  using Shared = NoSharedMemory;
+  struct Shared {
+    ChannelTerms terms[Args::kChannels][Args::kThreads];
+  };
 
-  DLOPS_DEVICE static void run(const Args& args, Shared&) {
+  DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
     u32 run = block_x();
-    u32 column = args.row_blocks.peel(run) * Args::kThreads + thread_index();
+    const u32 first_thread = args.row_blocks.peel(run) * Args::kThreads;
+    u32 column = first_thread + thread_index();
     const u32 vector = args.team.peel(column);
     const u32 first = run * args.run_tiles, end = min_of(first + args.run_tiles, args.tile_rows);
-    const TransformRows own(args, vector, column);
+    TransformRows own(args, vector, column);
     const bool stores = column < args.columns && vector < args.vectors;
     const u32 row_pitch = args.columns * args.vectors;
     u32 to = (block_y() * args.tile_rows + first) * row_pitch + column * args.vectors + vector;
 
     auto above = own.template load<kShared>(first * kTileOutputs);
     auto next = own.template load<kTileOutputs>(first * kTileOutputs + kShared);
+    own.find_terms(shared, first_thread);
     float kept[kChannels][kShared];
     own.normalise(above, kept);
     DLOPS_NO_UNROLL
@@ -65,7 +69,7 @@ class TransformRows {
   struct Rows {
     typename Frame<Config, kChannels>::Pixel pixels[kCount];
     float inverse_rms[kCount];
-    u32 present = 0;
+    u32 present;
   };
 
   DLOPS_DEVICE TransformRows(const Args& args, u32 vector, u32 column)
@@ -76,14 +80,41 @@ class TransformRows {
     if (frame_.inverse_rms != nullptr) frame_.inverse_rms += max_of(source, 0);
   }
 
+  // A channel's terms cost as much as many of its values, so the block finds each of them once.
+  DLOPS_DEVICE void find_terms(Shared& shared, u32 first_thread) {
+    const u32 vectors = min_of<u32>(args_.team.value, Args::kThreads);
+    DLOPS_NO_UNROLL
+    for (u32 at = thread_index(); at < vectors * kChannels; at += Args::kThreads) {
+      u32 thread = first_thread + at / kChannels;
+      const u32 channel = args_.team.peel(thread) * kChannels + at % kChannels;
+      shared.terms[at % kChannels][at / kChannels] = frame_.terms_of(args_.source, channel);
+    }
+    block_barrier();
+    u32 thread = thread_index();
+    const u32 own = args_.team.peel(thread);
+    DLOPS_UNROLL
+    for (int at = 0; at < kChannels; ++at) frame_.terms[at] = shared.terms[at][own];
+  }
+
   template <int kCount>
   DLOPS_DEVICE Rows<kCount> load(u32 first) const {
+    const Span& height = args_.source.height;
     Rows<kCount> rows;
+    i32 sources[kCount];
+    DLOPS_UNROLL
+    for (u32 at = 0; at < kCount; ++at) sources[at] = height.first + first + at;
+    rows.present = frame_.exists ? (1u << kCount) - 1 : 0;
+    if (!is_inside(height, first, kCount)) {
+      DLOPS_UNROLL
+      for (u32 at = 0; at < kCount; ++at) {
+        const i32 source = source_in(height, first + at);
+        rows.present &= ~(u32{source < 0} << at);
+        sources[at] = max_of(source, 0);
+      }
+    }
     DLOPS_UNROLL
     for (u32 at = 0; at < kCount; ++at) {
-      const i32 source = source_in(args_.source.height, first + at);
-      const u32 row = max_of(source, 0);
-      rows.present |= u32{source >= 0 && frame_.exists} << at;
+      const u32 row = sources[at];
       rows.pixels[at] = load_vector<kChannels>(frame_.channels + row * frame_.row_stride);
       rows.inverse_rms[at] =
           frame_.inverse_rms == nullptr ? 1.f : frame_.inverse_rms[row * args_.source.width.extent];

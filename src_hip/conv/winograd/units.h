@@ -56,8 +56,12 @@ DLOPS_DEVICE float bias_of(const Affine& norm, u32 channel) {
   return channel_value({norm.bias, norm.bias_stride, norm.bias_type}, channel, 0.f);
 }
 
+DLOPS_DEVICE float largest_of_channel(const Affine& norm, float weight, float bias) {
+  return fused_multiply_add(magnitude(weight), norm.reach, magnitude(bias));
+}
+
 DLOPS_DEVICE float largest_of_channel(const Affine& norm, u32 channel) {
-  return magnitude(weight_of(norm, channel)) * norm.reach + magnitude(bias_of(norm, channel));
+  return largest_of_channel(norm, weight_of(norm, channel), bias_of(norm, channel));
 }
 
 // An infinity or a NaN spoils its own tiles, and must not make the others vanish.
