@@ -108,7 +108,10 @@ class WgmmaConv(Config):
     def knobs(self, family: Family, dtype: str) -> dict[str, int]:
         # One load of weights brings the written channels of a box. A dense axis has at most 64.
         box_channels = 64 if self.transposed else self.tile_channels // self.cluster
-        derived = {"phases": _phases(dtype, self.transposed), "box_channels": box_channels}
+        phases = _phases(dtype, self.transposed)
+        # Only a tile of few channels waits for its loads, and gains from shorter ones.
+        half_rows = int(phases == 1 and self.tile_channels < 128)
+        derived = {"phases": phases, "box_channels": box_channels, "half_rows": half_rows}
         return (
             super().knobs(family, dtype)
             | derived
@@ -172,6 +175,7 @@ class WgmmaTile(Config):
             "box_channels": 64 if self.transposed else self.tile_channels,
             "weight_parts": 1 + self.exact,
             "by_group": 0,
+            "half_rows": 0,
             "planes": 1,
             "stages": self._stages(family),
             "cluster": 1,

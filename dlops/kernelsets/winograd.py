@@ -77,7 +77,8 @@ class WinogradRows(Config):
         threads, lds_bytes = 3 * WARPGROUP_THREADS, family.lds_per_block
         conv = Entry("conv", "hopper::WinogradRows", threads, lds_bytes, cluster=self.cluster)
         inputs = Entry("inputs", "winograd::TransformRows", 128, lds_bytes=16 * KIB, min_blocks=4)
-        return (conv, *_PREPARATION, inputs, *[MERGE_MOMENTS] * (self.tile_channels == 128))
+        thirds = Entry("thirds", "winograd::TransformRowsInThirds", 128, 24 * KIB, min_blocks=3)
+        return (conv, *_PREPARATION, inputs, thirds, *[MERGE_MOMENTS] * (self.tile_channels == 128))
 
     def objection(self, family: Family, dtype: str) -> str | None:
         if dtype not in HALF_DTYPES:

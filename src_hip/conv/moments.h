@@ -22,19 +22,30 @@ struct Spread {
   DLOPS_DEVICE void add(const Vector<T, 8> (&values)[kCount], const bool (&exists)[kCount]) {
     // Added one by one, a large image's terms would fall below the totals' last place.
     float new_sum[2] = {}, new_squares[2] = {};
-    DLOPS_UNROLL
-    for (int turn = 0; turn < kCount; ++turn) {
-      if (!exists[turn]) continue;
+    const auto add_vector = [&](const Vector<T, 8>& vector) {
       DLOPS_UNROLL
       for (int element = 0; element < 8; ++element) {
         const int quad = element / QuadMoments::kChannels;
-        if (element % QuadMoments::kChannels == 0 && count == 0.f)
-          pivot[quad] = values[turn][element];
-        const float difference = values[turn][element] - pivot[quad];
+        const float difference = vector[element] - pivot[quad];
         new_sum[quad] += difference;
         new_squares[quad] = fused_multiply_add(difference, difference, new_squares[quad]);
       }
-      count += QuadMoments::kChannels;
+    };
+    bool is_plain = count > 0.f;
+    DLOPS_UNROLL
+    for (const bool each : exists) is_plain &= each;
+    if (is_plain) {
+      DLOPS_UNROLL
+      for (const auto& vector : values) add_vector(vector);
+      count += kCount * QuadMoments::kChannels;
+    } else {
+      DLOPS_UNROLL
+      for (int turn = 0; turn < kCount; ++turn) {
+        if (!exists[turn]) continue;
+        if (count == 0.f) pivot[0] = values[turn][0], pivot[1] = values[turn][4];
+        add_vector(values[turn]);
+        count += QuadMoments::kChannels;
+      }
     }
     DLOPS_UNROLL
     for (int quad = 0; quad < 2; ++quad) {
@@ -43,11 +54,8 @@ struct Spread {
     }
   }
 
-  DLOPS_DEVICE void write(QuadMoments* to) const {
-    DLOPS_UNROLL
-    for (int quad = 0; quad < 2; ++quad) {
-      to[quad] = moments_about(pivot[quad], count, sum[quad], squares[quad]);
-    }
+  DLOPS_DEVICE QuadMoments moments(int quad) const {
+    return moments_about(pivot[quad], count, sum[quad], squares[quad]);
   }
 };
 

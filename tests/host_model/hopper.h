@@ -75,6 +75,11 @@ struct alignas(16) Words {
   u32 word[4];
 };
 
+template <class T>
+T* settled(T* pointer) {
+  return pointer;
+}
+
 inline void start_copy_16_bytes(u32 to, const void* from) {
   const Words words = *static_cast<const Words*>(from);
   model::store_later(own_shared(to, 16), &words, 16);

@@ -173,7 +173,8 @@ def test_after_a_norm_it_is_as_accurate_as_the_direct_sum(card):
 
 
 @pytest.mark.parametrize(
-    ("channels", "kernel"), [(19, None), (96, None), (328, None), (19, "composed")]
+    ("channels", "kernel"),
+    [(19, None), (96, None), (160, None), (328, None), (384, None), (19, "composed")],
 )
 def test_an_rms_norm_before_leaves_the_history_alone(card, channels, kernel):
     """Programs and C ask for this norm; `fused_conv` has no option for it."""

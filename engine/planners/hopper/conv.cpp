@@ -87,8 +87,7 @@ Declined launch_phases(std::vector<ConvForward> phases, Builder& builder) {
 
 // A launch holds one set of statistics, so each sample gets its own.
 Declined launch_samples(const FusedConv& fused, Builder& builder) {
-  const Buffer moments = builder.scratch(builder.device().compute_units * kMomentRows * kTileQuads *
-                                         sizeof(QuadMoments));
+  const Buffer moments = builder.scratch(builder.device().compute_units * kBlockMomentBytes);
   for (i64 sample = 0; sample < fused.conv.x.shape[kN]; ++sample) {
     ConvForward conv = fused.conv;
     for (View* image : {&conv.x, &conv.residual, &conv.out}) *image = image->slice(kN, sample, 1);
@@ -97,12 +96,7 @@ Declined launch_samples(const FusedConv& fused, Builder& builder) {
     launch->add_to(builder, [moments](ConvArgs& args, const RunContext& context) {
       args.moments = context.address<QuadMoments>(moments);
     });
-    const u32 channel_tiles = launch->args.channel_tiles.value;
-    const MergeMomentsArgs layout{.rows = launch->args.clusters / channel_tiles * kMomentRows,
-                                  .channel_tiles = channel_tiles,
-                                  .block_rows = Divisor::of(kMomentRows),
-                                  .tile_quads = Divisor::of(kTileQuads)};
-    merge_moments(layout, moments, fused.output_stats,
+    merge_moments(moments_layout(builder, conv.out, launch->grid.x), moments, fused.output_stats,
                   fused.output_stats.stats.slice(kN, sample, 1), builder);
   }
   return kAccepted;

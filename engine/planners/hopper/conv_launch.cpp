@@ -52,6 +52,14 @@ MapSpec weight_map(const Device& device, View weight, const TileShape& tile, Con
       tile.box_channels);
 }
 
+void add_half_rows(ConvLaunch& launch) {
+  ConvLaunch::PhaseMemory halves = launch.phases.front();
+  halves.x->narrow_rows(kRowBytes / 2);
+  halves.weight->narrow_rows(kRowBytes / 2);
+  launch.phases.push_back(halves);
+  launch.args.ends_in_half_rows = true;
+}
+
 std::optional<ConvLaunch> plan_launch(std::span<const ConvForward> convs, bool reuse_rows,
                                       const TileShape& tile, const Device& device) {
   ConvLaunch launch;
@@ -120,6 +128,7 @@ std::optional<ConvLaunch> plan_launch(std::span<const ConvForward> convs, bool r
   args.tiles = tiles;
   const auto arrange = tile.persistent() ? arrange_persistent_blocks : arrange_tile_blocks;
   if (!arrange(convs, tile, device, launch)) return {};
+  if (tile.ends_in_half_rows(args.in_channels) && launch.phases.front().x) add_half_rows(launch);
   launch.memory_bytes += read_again;
   launch.cycles *= tile.by_group ? kByGroupCost : read_again > 0 ? kUncachedCost : 1;
   return launch;
@@ -139,7 +148,8 @@ TileShape::TileShape(const Instance& instance, DType element)
       resident(persistent() ? 1 : instance.knob("blocks")),
       transposed(instance.knob("transposed")),
       emits_stats(instance.knob("emits_stats")),
-      by_group(instance.knob("by_group")) {}
+      by_group(instance.knob("by_group")),
+      half_rows(instance.knob("half_rows")) {}
 
 std::optional<std::array<i64, 2>> group_steps(const View& weight, int inner) {
   const int outer = kK + kC - inner;
@@ -148,6 +158,16 @@ std::optional<std::array<i64, 2>> group_steps(const View& weight, int inner) {
   if (weight.stride[kG] == weight.shape[outer] * weight.stride[outer])
     return {{0, weight.shape[outer]}};
   return {};
+}
+
+// The blocks of a cluster have the same channels.
+MergeMomentsArgs moments_layout(const Builder& builder, const View& out, i64 blocks) {
+  const TileShape tile(builder.instance(), out.dtype);
+  const u32 channel_tiles = ceil_div(out.shape[kC], tile.channels);
+  return {.rows = static_cast<u32>(blocks / channel_tiles),
+          .channel_tiles = channel_tiles,
+          .block_rows = Divisor::of(tile.cluster),
+          .tile_quads = Divisor::of(kTileQuads)};
 }
 
 std::optional<ConvLaunch> plan_conv_launch(std::span<const ConvForward> phases,

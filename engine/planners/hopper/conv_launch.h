@@ -18,6 +18,10 @@ struct TileShape {
   int loaded_row_bytes(i64 in_channels) const {
     return persistent() && 2 * in_channels <= row_channels() ? kRowBytes / 2 : kRowBytes;
   }
+  bool ends_in_half_rows(i64 in_channels) const {
+    return half_rows && in_channels > row_channels() &&
+           2 * ((in_channels - 1) % row_channels()) < row_channels();
+  }
   i64 weight_stage_bytes() const {
     return weight_parts * round_up(channels, box_channels) * kRowBytes;
   }
@@ -26,7 +30,7 @@ struct TileShape {
   int channels, pixels, box_channels, cluster, weight_parts;
   int planes;            // of Winograd's rows, else 1
   int stages, resident;  // of a kernel that is not persistent
-  bool transposed, emits_stats, by_group;
+  bool transposed, emits_stats, by_group, half_rows;
 };
 
 struct ConvLaunch {
@@ -59,6 +63,11 @@ struct ConvLaunch {
                    });
   }
 };
+
+inline constexpr i64 kBlockMomentBytes = kTileQuads * sizeof(QuadMoments);
+
+// Of the statistics that `blocks` persistent blocks have left, one after another.
+MergeMomentsArgs moments_layout(const Builder& builder, const View& out, i64 blocks);
 
 // The phases come heaviest first, and share x and their channels. A weight of two parts has twice
 // the filters. Planes are the samples of x and the groups of the weight. Empty if TMA cannot do it.

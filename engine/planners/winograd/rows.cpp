@@ -13,6 +13,11 @@ namespace {
 constexpr i64 kMostSamples = 32, kLongestRun = 8, kExtraColumns = 2, kWarp = 32;
 constexpr double kInputInstructions = 18;  // for each element
 
+bool is_three_teams(i64 channels) {
+  const u64 team = channels / (3 * RowInputArgs::kThirdChannels);
+  return channels % (3 * kChannelMultiple) == 0 && std::has_single_bit(team) && team <= kWarp;
+}
+
 class RowSteps {
  public:
   RowSteps(const FusedConv& fused, Builder& builder)
@@ -21,7 +26,9 @@ class RowSteps {
         builder_(builder),
         filters_(transformed_filters(fused, builder)),
         channels_(filters_.planes.shape[kC]),
-        teams_find_rms_(fused.rms_input && channels_ <= kWarp * RowInputArgs::kChannels),
+        in_thirds_(fused.rms_input && is_three_teams(conv_.x.shape[kC])),
+        teams_find_rms_(in_thirds_ ||
+                        (fused.rms_input && channels_ <= kWarp * RowInputArgs::kChannels)),
         measures_(measure_input(fused, builder, !teams_find_rms_)) {}
 
   void add() {
@@ -32,7 +39,8 @@ class RowSteps {
                    {.width = 1,
                     .frame_taps = taps,
                     .input_bytes = ceil_div(pixel_bytes * (width + kExtraColumns), width),
-                    .most_samples = 1},
+                    .most_samples = 1,
+                    .waves_of_tile = waves_of_pixel() * (width + kExtraColumns) / width},
                    strip_limit(filters_));
     const View largest = planes_of(strips.front(), strips.front().shape[kD] + taps - 1);
     if (largest.bytes() > kMostStripBytes) decline("a single tile would be too large");
@@ -56,7 +64,14 @@ class RowSteps {
   }
 
  private:
-  static constexpr i64 kBlockBytes = hopper::kMomentRows * hopper::kTileQuads * sizeof(QuadMoments);
+  static constexpr i64 kBlockBytes = hopper::kBlockMomentBytes;
+
+  double waves_of_pixel() const {
+    const hopper::TileShape tile(builder_.instance(), DType::f16);
+    const i64 clusters = builder_.device().compute_units / tile.cluster;
+    const i64 side_by_side = clusters / ceil_div(conv_.out.shape[kC], tile.channels);
+    return 1. / (std::max<i64>(side_by_side, 1) * tile.cluster * tile.pixels);
+  }
 
   View planes_of(const Strip& strip, i64 frames) const {
     return View::dense(
@@ -66,10 +81,12 @@ class RowSteps {
   }
 
   void spread(const StripSource& source, const View& planes) {
-    const i64 vectors = channels_ / RowInputArgs::kChannels;
-    const i64 run = even_piece(
-        planes.shape[kH], run_length(builder_.device(), planes.pixels() * vectors, kLongestRun));
-    const i64 team = teams_find_rms_ ? std::bit_ceil<u64>(vectors) : vectors;
+    const i64 vectors =
+        channels_ / (in_thirds_ ? RowInputArgs::kThirdChannels : RowInputArgs::kChannels);
+    const i64 busy = vectors / (in_thirds_ ? 3 : 1);
+    const i64 run = even_piece(planes.shape[kH],
+                               run_length(builder_.device(), planes.pixels() * busy, kLongestRun));
+    const i64 team = teams_find_rms_ ? std::bit_ceil<u64>(busy) : busy;
     const i64 row_blocks = ceil_div(planes.shape[kW] * team, RowInputArgs::kThreads);
     const RowInputArgs args{.source = source.args,
                             .rms = teams_find_rms_ ? rms_of(fused_) : Rms{},
@@ -81,9 +98,10 @@ class RowSteps {
                             .tile_rows = static_cast<u32>(planes.shape[kH]),
                             .plane_stride = static_cast<u32>(planes.pixels() * vectors)};
     const double elements = 1. * planes.pixels() * kTileOutputs * channels_;
-    builder_.launch("inputs", {row_blocks * ceil_div(planes.shape[kH], run), planes.shape[kD]},
+    builder_.launch(in_thirds_ ? "thirds" : "inputs",
+                    {row_blocks * ceil_div(planes.shape[kH], run), planes.shape[kD]},
                     pass_seconds(builder_.device(), 2 * elements + planes.bytes(),
-                                 kInputInstructions * elements * team / vectors),
+                                 kInputInstructions * elements * team / busy),
                     args, [source, to = planes_](RowInputArgs& bound, const RunContext& context) {
                       source.bind(bound.source, context);
                       bound.planes = context.address(to);
@@ -120,17 +138,9 @@ class RowSteps {
     return launch->grid.x;
   }
 
-  // The blocks of a cluster have the same channels.
   void merge(i64 sample, i64 blocks) {
-    const hopper::TileShape tile(builder_.instance(), DType::f16);
-    const u32 channel_tiles = ceil_div(conv_.out.shape[kC], tile.channels);
-    const MergeMomentsArgs layout{
-        .rows = static_cast<u32>(blocks / channel_tiles * hopper::kMomentRows),
-        .channel_tiles = channel_tiles,
-        .block_rows = Divisor::of(tile.cluster * hopper::kMomentRows),
-        .tile_quads = Divisor::of(hopper::kTileQuads)};
-    merge_moments(layout, moments_, fused_.output_stats,
-                  fused_.output_stats.stats.slice(kN, sample, 1), builder_);
+    merge_moments(hopper::moments_layout(builder_, conv_.out, blocks), moments_,
+                  fused_.output_stats, fused_.output_stats.stats.slice(kN, sample, 1), builder_);
   }
 
   const FusedConv& fused_;
@@ -138,6 +148,7 @@ class RowSteps {
   Builder& builder_;
   Filters filters_;
   i64 channels_;
+  bool in_thirds_;
   bool teams_find_rms_;  // which saves a pass over the input
   Measures measures_;
   Buffer planes_, moments_;

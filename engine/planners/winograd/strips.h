@@ -1,6 +1,7 @@
 // Cuts a convolution's result into boxes of Winograd's tiles, whose planes fit a bound.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "conv/winograd/args.h"
@@ -33,13 +34,31 @@ struct Tiling {
   i64 frame_taps;
   i64 input_bytes, product_bytes = 0;  // of a tile's planes
   i64 most_samples = kMostAlongGrid;   // of a strip
+  double waves_of_tile = 0;            // of the product's blocks, if they are known
 };
+
+// The height, from `most` down, whose strips leave the fewest blocks idle in their last waves.
+inline i64 strip_height(i64 rows, i64 most, double waves_of_row) {
+  constexpr i64 kTried = 16;
+  constexpr double kWavesBetweenStrips = 0.4;
+  const auto strip = [&](i64 height) {
+    return height == 0 ? 0 : std::ceil(height * waves_of_row) + kWavesBetweenStrips;
+  };
+  const auto waves = [&](i64 height) {
+    return rows / height * strip(height) + strip(rows % height);
+  };
+  i64 best = even_piece(rows, most);
+  for (i64 height = std::min(most, rows); height > std::max<i64>(most - kTried, 0); --height) {
+    if (waves(height) < waves(best) - 1e-6) best = height;
+  }
+  return best;
+}
 
 // Rows are cut before frames, since the frames at a cut are transformed twice. The first strip is
 // the largest.
 inline std::vector<Strip> cut_strips(const View& out, const Tiling& tiling, i64 limit) {
   constexpr i64 kMostStrips = 2048;
-  const auto [tile_width, frame_taps, input_bytes, product_bytes, most_samples] = tiling;
+  const auto [tile_width, frame_taps, input_bytes, product_bytes, most_samples, waves] = tiling;
   const Extents all{out.shape[kN],
                     1,
                     1,
@@ -51,7 +70,7 @@ inline std::vector<Strip> cut_strips(const View& out, const Tiling& tiling, i64 
   piece[kW] = even_piece(all[kW], limit / (std::min(all[kD], 4 * frame_taps) * frame + halo));
   piece[kD] = even_piece(all[kD], std::min((limit / piece[kW] - halo) / frame, kMostAlongGrid));
   const i64 row = piece[kW] * (piece[kD] * frame + halo);
-  piece[kH] = even_piece(all[kH], limit / row);
+  piece[kH] = strip_height(all[kH], limit / row, waves * piece[kD] * piece[kW]);
   piece[kN] = even_piece(all[kN], std::min(limit / row / piece[kH], most_samples));
 
   std::vector<Strip> strips{{{}, all}};

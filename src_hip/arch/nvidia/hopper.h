@@ -128,6 +128,13 @@ DLOPS_DEVICE void load_im2col_3d(u32 to, const void* map, u32 barrier, int c, in
 
 // ---- Plain accesses ----
 
+// Hides how the pointer was made, or each index from it would be added up with its parts anew.
+template <class T>
+DLOPS_DEVICE T* settled(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 DLOPS_DEVICE void start_copy_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }

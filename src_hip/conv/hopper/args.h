@@ -55,8 +55,8 @@ struct Phase {
   OutputView out;
 };
 
-// A block's statistics: three warps, in each of which two lanes share channels.
-inline constexpr int kMomentRows = 6, kTileQuads = 2 * kBlockChannels / QuadMoments::kChannels;
+// Of a block's statistics.
+inline constexpr int kTileQuads = 2 * kBlockChannels / QuadMoments::kChannels;
 
 struct ConvCommon {
   OutputView residual;
@@ -67,11 +67,12 @@ struct ConvCommon {
   // Tiles are numbered by channels first. Next come the groups or, `by_group`, a group's pixels.
   Divisor channel_tiles, next_tiles;
   u32 tiles, clusters;
-  Divisor splits;        // of a tile's sum
-  int aligned_channels;  // of `out` and `residual`: 1, 2 or 4
-  int plane_stride;      // of a channels-first `out`, else 0
-  int low_weight_row;    // where the weight map's second part starts
-  QuadMoments* moments;  // null if no statistics are wanted
+  Divisor splits;         // of a tile's sum
+  int aligned_channels;   // of `out` and `residual`: 1, 2 or 4
+  int plane_stride;       // of a channels-first `out`, else 0
+  int low_weight_row;     // where the weight map's second part starts
+  QuadMoments* moments;   // null if no statistics are wanted
+  int ends_in_half_rows;  // whose maps are those of a second phase, which has no tiles
   u32 weight_stages, pixel_stages, pixel_stage_bytes, weight_load_bytes;
 
   // For winograd.h, where each pixel of the walk has four rows of `out` and `residual`.
@@ -79,7 +80,7 @@ struct ConvCommon {
   int out_height, bias_channels;
 };
 
-// Long arguments slow a launch, so only the instances that backward-data uses hold several phases.
+// Long arguments slow a launch, so an instance holds no more phases than it uses.
 // The phases come last: the arguments for few are the start of those for more.
 template <int kPhases>
 struct ConvArgsOf : ConvCommon {

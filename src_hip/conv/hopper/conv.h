@@ -28,14 +28,22 @@ struct Conv {
                                      typename Block::Pixels pixels, typename Block::Weights weights,
                                      Ring& pixel_ring, Ring& weight_ring) {
     const int taps_per_load = tile.phase.taps_per_load;
-    DLOPS_NO_UNROLL
-    for (int steps = Block::channel_blocks(args) * tile.taps(); steps > 0; steps -= taps_per_load) {
-      pixels.next(pixel_ring);
-      int tap = 0;
+    const auto load_steps = [&](int steps) {
       DLOPS_NO_UNROLL
-      do weights.next(weight_ring);
-      while (++tap < taps_per_load);
-    }
+      for (; steps > 0; steps -= taps_per_load) {
+        pixels.next(pixel_ring);
+        int tap = 0;
+        DLOPS_NO_UNROLL
+        do weights.next(weight_ring);
+        while (++tap < taps_per_load);
+      }
+    };
+    const bool has_halves = Config::half_rows && args.ends_in_half_rows;
+    load_steps((Block::channel_blocks(args) - has_halves) * tile.taps());
+    if (!has_halves) return;
+    pixels.take_half_rows(args.phase[Config::half_rows].x);
+    weights.take_half_rows(args.phase[Config::half_rows].weight);
+    load_steps(tile.taps());
   }
 
   static DLOPS_DEVICE void load(const Args& args, Shared& shared) {

@@ -51,7 +51,7 @@ struct OperandOf<Config, false> {
 
 template <class Config>
 struct ConvLoads {
-  using Args = ConvArgsOf<Config::phases>;
+  using Args = ConvArgsOf<Config::phases + Config::half_rows>;
   static constexpr int kRowChannels = kRowBytes / sizeof(typename Config::T);
   static constexpr int kCluster = Config::cluster;
   static constexpr int kWeightBoxes = ceil_div(Config::tile_channels, Config::box_channels);
@@ -109,7 +109,7 @@ struct ConvLoads {
   class Pixels {
    public:
     DLOPS_DEVICE Pixels(const Args& args, const Tile& tile, u32 first)
-        : map_(tile.phase.x),
+        : map_(&tile.phase.x),
           corner_(input_of(tile.phase.walk, pixel_at(tile.phase.walk, tile.first_pixel))),
           channel_(tile.group * args.in_channels),
           bytes_(tile.phase.load_bytes),
@@ -123,17 +123,19 @@ struct ConvLoads {
 
     DLOPS_DEVICE void next(Ring& ring) {
       ring.begin_fill(bytes_);
-      load_pixels(ring.data(), map_, ring.full(), is_3d_, corner_,
+      load_pixels(ring.data(), *map_, ring.full(), is_3d_, corner_,
                   channel_ + walk_.block * kRowChannels, walk_.at);
       ring.advance();
       walk_.advance();
     }
 
+    DLOPS_DEVICE void take_half_rows(const TensorMap& map) { map_ = &map, bytes_ /= 2; }
+
    private:
-    const TensorMap& map_;
+    const TensorMap* map_;
     const Pixel corner_;
     const int channel_;
-    const u32 bytes_;
+    u32 bytes_;
     const bool is_3d_;
     StepWalk walk_;
   };
@@ -141,7 +143,7 @@ struct ConvLoads {
   class Weights {
    public:
     DLOPS_DEVICE Weights(const Args& args, const Tile& tile, u32 first)
-        : map_(tile.phase.weight),
+        : map_(&tile.phase.weight),
           summed_(tile.group * args.weight_group_step[kSummed]),
           written_(tile.group * args.weight_group_step[kWritten] + tile.first_channel),
           low_row_(args.low_weight_row),
@@ -167,20 +169,22 @@ struct ConvLoads {
             written_ + box % kWeightBoxes * Config::box_channels + box / kWeightBoxes * low_row_;
         const u32 to = ring.data() + box * kWeightBoxBytes;
         if constexpr (kCluster == 1) {
-          load_box(to, &map_, ring.full(), at);
+          load_box(to, map_, ring.full(), at);
         } else {
-          load_box_for_pair(to, &map_, ring.full(), at);
+          load_box_for_pair(to, map_, ring.full(), at);
         }
       }
       ring.advance();
       walk_.advance();
     }
 
+    DLOPS_DEVICE void take_half_rows(const TensorMap& map) { map_ = &map, bytes_ /= 2; }
+
    private:
     static constexpr int kSummed = Config::transposed, kWritten = 1 - kSummed;
-    const TensorMap& map_;
+    const TensorMap* map_;
     const int summed_, written_, low_row_;
-    const u32 bytes_;
+    u32 bytes_;
     StepWalk walk_;
   };
 };

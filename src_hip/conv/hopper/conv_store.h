@@ -43,9 +43,10 @@ struct ConvStore {
     const bool has_channel =
         vector * kVector < Config::tile_channels && channel < args.out_channels;
     Vector<T, kVector>* const base =
-        static_cast<Vector<T, kVector>*>(view.data) +
-        (static_cast<int>(tile.group) * view.group_stride + channel / kVector);
-    const u32 results = shared_address(shared.results[vector / 8]);
+        settled(static_cast<Vector<T, kVector>*>(view.data) +
+                (static_cast<int>(tile.group) * view.group_stride + channel / kVector));
+    const u32 results = vector_address(shared_address(shared.results[vector / 8]),
+                                       lane / kLanesPerPixel, vector % 8);
     DLOPS_NO_UNROLL
     for (u32 first = warp * kPartPixels; first < Config::tile_pixels;
          first += Block::kStoreWarps * kPartPixels) {
@@ -58,9 +59,9 @@ struct ConvStore {
       Vectors vectors;
       DLOPS_UNROLL
       for (int turn = 0; turn < kVectorsPerLane; ++turn) {
-        const u32 owner = turn * kPixelsAtOnce + lane / kLanesPerPixel;
-        const int offset = read_lane(static_cast<u32>(own_offset), owner);
-        vectors.shared[turn] = vector_address(results + first * kRowBytes, owner, vector % 8);
+        const u32 down = turn * kPixelsAtOnce;
+        const int offset = read_lane(static_cast<u32>(own_offset), down + lane / kLanesPerPixel);
+        vectors.shared[turn] = ((results + first * kRowBytes) ^ down % 8 * 16) + down * kRowBytes;
         vectors.global[turn] = base + offset;
         vectors.exists[turn] = offset != kNowhere && has_channel;
       }
@@ -104,6 +105,23 @@ struct ConvStore {
     }
   }
 
+  // The planner keeps each block on one tile of channels.
+  static DLOPS_DEVICE void write_moments(const Args& args, Shared& shared, u32 thread,
+                                         const Spread<T>& spread) {
+    QuadMoments* const found = reinterpret_cast<QuadMoments*>(shared.results);
+    barrier_of<kThreads>();
+    found[2 * thread] = spread.moments(0);
+    found[2 * thread + 1] = spread.moments(1);
+    barrier_of<kThreads>();
+    if (thread >= kTileQuads) return;
+    QuadMoments total = found[thread];
+    DLOPS_UNROLL
+    for (int at = kTileQuads; at < 2 * kThreads; at += kTileQuads) {
+      total = merged(total, found[at + thread]);
+    }
+    args.moments[block_x() * kTileQuads + thread] = total;
+  }
+
   static DLOPS_DEVICE void run(const Args& args, Shared& shared, u32 warp) {
     const bool emits_stats = Config::emits_stats && args.moments != nullptr;
     Spread<T> spread;
@@ -142,11 +160,8 @@ struct ConvStore {
         }
       }
     }
-    if (emits_stats) {
-      // The planner keeps each block on one tile of channels.
-      const u32 row =
-          block_x() * kMomentRows + warp * kPixelsAtOnce + lane_index() / kLanesPerPixel;
-      spread.write(args.moments + row * kTileQuads + lane_index() % kLanesPerPixel * 2);
+    if constexpr (Config::emits_stats) {
+      if (emits_stats) write_moments(args, shared, warp * kWaveSize + lane_index(), spread);
     }
   }
 };

@@ -99,14 +99,15 @@ struct InputArgs {
   u32 frames, frame_tiles;
 };
 
-// For F(4, 3), a thread transforms a vector of channels of a run of tiles down a column.
+// For F(4, 3), a thread transforms some channels of a run of tiles down a column: one vector, or
+// three half as long that lie a team apart.
 struct RowInputArgs {
-  static constexpr int kThreads = 128, kChannels = 8;
+  static constexpr int kThreads = 128, kChannels = 8, kThirdChannels = 4;
 
   Source source;
   Rms rms;  // all zeros, unless a pixel's team finds its inverse RMS: it is then a power of two
   Divisor team, row_blocks;  // the threads of a pixel, and the blocks of a row
-  u32 vectors, columns;
+  u32 vectors, columns;      // of a pixel; of a row
   u32 run_tiles, tile_rows;
   u32 plane_stride;
   void* planes;  // [plane][frame][tile_rows][columns][vectors]

@@ -6,12 +6,14 @@
 
 namespace dlops::winograd {
 
-template <class Config>
-class TransformRows {
+template <class Config, int kVectors, int kVector>
+class RowTransform {
+  static constexpr int kChannels = kVectors * kVector, kShared = kTileInputs - kTileOutputs;
+
  public:
   using Args = RowInputArgs;
   struct Shared {
-    ChannelTerms terms[Args::kChannels][Args::kThreads];
+    ChannelTerms terms[kChannels][Args::kThreads];
   };
 
   DLOPS_DEVICE static void run(const Args& args, Shared& shared) {
@@ -20,7 +22,7 @@ class TransformRows {
     u32 column = first_thread + thread_index();
     const u32 vector = args.team.peel(column);
     const u32 first = run * args.run_tiles, end = min_of(first + args.run_tiles, args.tile_rows);
-    TransformRows own(args, vector, column);
+    RowTransform own(args, vector, column);
     const bool stores = column < args.columns && vector < args.vectors;
     const u32 row_pitch = args.columns * args.vectors;
     u32 to = (block_y() * args.tile_rows + first) * row_pitch + column * args.vectors + vector;
@@ -35,7 +37,7 @@ class TransformRows {
       float fresh[kChannels][kTileOutputs];
       own.normalise(next, fresh);
       if (tile + 1 < end) next = own.template load<kTileOutputs>(tile * kTileOutputs + kTileInputs);
-      Plane planes[kTileInputs];
+      Plane planes[kTileInputs][kVectors];
       DLOPS_UNROLL
       for (int pair = 0; pair < kChannels / 2; ++pair) {
         float positions[2][kTileInputs];
@@ -50,30 +52,30 @@ class TransformRows {
         }
         DLOPS_UNROLL
         for (int plane = 0; plane < kTileInputs; ++plane) {
-          planes[plane].word[pair] = pack_f16(positions[0][plane], positions[1][plane]);
+          planes[plane][2 * pair / kVector].word[pair % (kVector / 2)] =
+              pack_f16(positions[0][plane], positions[1][plane]);
         }
       }
       DLOPS_UNROLL
-      for (u32 plane = 0; plane < kTileInputs; ++plane) {
-        if (stores)
-          static_cast<Plane*>(args.planes)[to + plane * args.plane_stride] = planes[plane];
+      for (u32 at = 0; at < kTileInputs * kVectors; ++at) {
+        const u32 plane = at / kVectors, part = at % kVectors;
+        const u32 offset = plane * args.plane_stride + part * args.team.value;
+        if (stores) static_cast<Plane*>(args.planes)[to + offset] = planes[plane][part];
       }
     }
   }
 
  private:
-  static constexpr int kChannels = Args::kChannels, kShared = kTileInputs - kTileOutputs;
-  using Plane = Vector<f16, kChannels>;
+  using Plane = Vector<f16, kVector>;
 
   template <int kCount>
   struct Rows {
     typename Frame<Config, kChannels>::Pixel pixels[kCount];
-    float inverse_rms[kCount];
-    u32 present;
+    u32 first, present;
   };
 
-  DLOPS_DEVICE TransformRows(const Args& args, u32 vector, u32 column)
-      : args_(args), frame_(args.source, vector * kChannels) {
+  DLOPS_DEVICE RowTransform(const Args& args, u32 vector, u32 column)
+      : args_(args), frame_(args.source, vector * kVector) {
     const i32 source = source_in(args.source.width, column);
     frame_.exists &= source >= 0;
     frame_.channels += max_of(source, 0) * frame_.column_stride;
@@ -86,7 +88,8 @@ class TransformRows {
     DLOPS_NO_UNROLL
     for (u32 at = thread_index(); at < vectors * kChannels; at += Args::kThreads) {
       u32 thread = first_thread + at / kChannels;
-      const u32 channel = args_.team.peel(thread) * kChannels + at % kChannels;
+      const u32 vector = args_.team.peel(thread) + at % kChannels / kVector * args_.team.value;
+      const u32 channel = vector * kVector + at % kVector;
       shared.terms[at % kChannels][at / kChannels] = frame_.terms_of(args_.source, channel);
     }
     block_barrier();
@@ -99,7 +102,7 @@ class TransformRows {
   template <int kCount>
   DLOPS_DEVICE Rows<kCount> load(u32 first) const {
     const Span& height = args_.source.height;
-    Rows<kCount> rows;
+    Rows<kCount> rows{.first = first};
     i32 sources[kCount];
     DLOPS_UNROLL
     for (u32 at = 0; at < kCount; ++at) sources[at] = height.first + first + at;
@@ -114,17 +117,31 @@ class TransformRows {
     }
     DLOPS_UNROLL
     for (u32 at = 0; at < kCount; ++at) {
-      const u32 row = sources[at];
-      rows.pixels[at] = load_vector<kChannels>(frame_.channels + row * frame_.row_stride);
-      rows.inverse_rms[at] =
-          frame_.inverse_rms == nullptr ? 1.f : frame_.inverse_rms[row * args_.source.width.extent];
+      const auto* const pixel = frame_.channels + static_cast<u32>(sources[at]) * frame_.row_stride;
+      DLOPS_UNROLL
+      for (u32 part = 0; part < kVectors; ++part) {
+        const auto loaded = load_vector<kVector>(pixel + part * args_.team.value * kVector);
+        DLOPS_UNROLL
+        for (int word = 0; word < kVector / 2; ++word) {
+          rows.pixels[at].word[part * kVector / 2 + word] = loaded.word[word];
+        }
+      }
     }
     return rows;
   }
 
   template <int kCount>
   DLOPS_DEVICE void normalise(Rows<kCount>& rows, float (&to)[kChannels][kCount]) const {
-    if (args_.rms.inverse_channels > 0 && frame_.normalises) {
+    float inverse_rms[kCount];
+    DLOPS_UNROLL
+    for (float& each : inverse_rms) each = 1.f;
+    if (frame_.inverse_rms != nullptr) {
+      DLOPS_UNROLL
+      for (u32 at = 0; at < kCount; ++at) {
+        const i32 row = max_of(source_in(args_.source.height, rows.first + at), 0);
+        inverse_rms[at] = frame_.inverse_rms[row * args_.source.width.extent];
+      }
+    } else if (args_.rms.inverse_channels > 0 && frame_.normalises) {
       float squares[kCount] = {};
       DLOPS_UNROLL
       for (int at = 0; at < kCount * kChannels; ++at) {
@@ -145,14 +162,20 @@ class TransformRows {
       own = inverse_rms_of(own, args_.rms);
       DLOPS_UNROLL
       for (u32 at = 0; at < kCount; ++at) {
-        rows.inverse_rms[at] = read_lane(own, lane_index() / kCount * kCount + at);
+        inverse_rms[at] = read_lane(own, lane_index() / kCount * kCount + at);
       }
     }
-    frame_.normalise(rows.pixels, rows.inverse_rms, rows.present, to);
+    frame_.normalise(rows.pixels, inverse_rms, rows.present, to);
   }
 
   const Args& args_;
   Frame<Config, kChannels> frame_;
 };
+
+template <class Config>
+using TransformRows = RowTransform<Config, 1, RowInputArgs::kChannels>;
+// A team is a power of two, and at 96, 192 or 384 channels the other form would idle a quarter.
+template <class Config>
+using TransformRowsInThirds = RowTransform<Config, 3, RowInputArgs::kThirdChannels>;
 
 }  // namespace dlops::winograd
