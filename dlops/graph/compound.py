@@ -100,6 +100,16 @@ def log_softmax(x: Node, axis: int) -> Node:
     return apply("sub", scores, apply("log", total(apply("exp", scores), [axis])), dtype=x.dtype)
 
 
+def softmax_or_zeros(x: Node, axis: int) -> Node:
+    """Zeros where every score is -inf."""
+    lowest = float(np.finfo(np.float32).min)
+    is_hidden = clamp(apply("sub", lowest, selections.largest(x, [axis]), dtype="float32"), 0, 1)
+    weights = apply("neg", build.softmax(x, axis), dtype="float32")
+    # A slope is ignored above zero, so a hidden row's NaN becomes 1.
+    or_ones = apply("leaky_relu", apply("sub", apply("mul", is_hidden, 2), 1), weights)
+    return apply("sub", or_ones, is_hidden, dtype=x.dtype)
+
+
 def without_axes(x: Node, axes: Sequence[int]) -> Node:
     """Drops axes of extent 1."""
     dropped = {build.axis_of(x, axis) for axis in axes}

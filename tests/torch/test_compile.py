@@ -106,6 +106,19 @@ def test_attention_joins_the_program(form, programs, caplog, place):
 
 
 @torch.no_grad()
+def test_torchs_unfused_attention_gives_zeros_for_a_hidden_query(programs, caplog, place):
+    def body(q, mask):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, q, q, mask)
+
+    q, mask = images(place, (2, 2, 6, 4)), images(place, (6, 6))
+    mask[0], mask[1], mask[2, 1:], mask[3, 2] = -torch.inf, torch.finfo().min, -torch.inf, torch.nan
+    mask[1, 0] = -torch.inf
+    torch.testing.assert_close(compiled(body)(q, mask), body(q, mask), equal_nan=True)
+    assert (len(programs), on_torch(caplog)) == (1, [])
+
+
+@torch.no_grad()
 def test_autocast_keeps_instance_norms_and_interpolations_in_the_program(programs, caplog, place):
     def body(net, x):
         y = F.instance_norm(net.conv(x), weight=net.norm.weight, bias=net.norm.bias)

@@ -206,8 +206,8 @@ def test_torchs_peak_keeps_a_budget_from_the_first_call(name, size, dtype, place
     z = torch.from_numpy(latent(name, *size)).to(place, dtype)
     decoder = load(name, z)
     least = least_budget(decoder, z)
-    # A GPU's scratch is over 1 MiB here, and the budget allows for what torch may round that up by.
-    needed = least if place == "cpu" else least - (1 << 20)
+    # On a GPU the budget allows for what torch may round the arena and the result up by.
+    needed = least if place == "cpu" else least - (2 << 20)
     for budget in (least, least * 1.5):
         assert 0.8 * needed < torch_peak(partial(decoder, z, memory_budget=budget), z) <= budget
 

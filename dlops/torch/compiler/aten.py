@@ -465,6 +465,12 @@ def _softmax(x: Node, dim: int, half_to_float: bool) -> Node:
     return build.softmax(build.convert(x, "float32") if half_to_float else x, dim)
 
 
+@translates(aten._safe_softmax)
+def _safe_softmax(x: Node, dim: int, dtype: Any = None) -> Node:
+    require(dtype is None, "it converts its input")
+    return compound.softmax_or_zeros(x, dim)
+
+
 @translates(aten._log_softmax)
 def _log_softmax(x: Node, dim: int, half_to_float: bool) -> Node:
     return compound.log_softmax(build.convert(x, "float32") if half_to_float else x, dim)

@@ -89,8 +89,9 @@ def interpolate(
         options = mode, align_corners, recompute_scale_factor, antialias
         return F.interpolate(input, size, scale_factor, *options)
     if torch._C._is_any_autocast_enabled():  # which has rules for torch's op, and none for ours
+        # The tracer takes `F.interpolate` apart before the op that has a GPU's rule.
         cell = input.new_zeros((1,) * input.ndim)
-        input = input.to(F.interpolate(cell, 1, mode=mode).dtype)
+        input = input.to(_run(cell, cell.shape[2:], None, mode, False).dtype)
     size, scales = (None, [*map(float, values)]) if size is None else (values, None)
     if scales and recompute_scale_factor:
         size, scales = _scaled(input, scales), None
