@@ -56,6 +56,27 @@ class SplitSum(Config):
         return (Entry("finish", "FinishSums", threads=256),)
 
 
+@dataclass(frozen=True)
+class TapsAsFilters(Config):
+    """A few float32 filters, as a layer whose filters are their taps."""
+
+    algorithm: ClassVar[str] = "taps_as_filters"
+    header: ClassVar[str] = "composed/add_taps.h"
+
+    def ops(self) -> tuple[str, ...]:
+        return ("conv", "conv_backward_data")
+
+    def label(self) -> str:
+        return "taps_as_filters"
+
+    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
+        return (Entry("add", "AddTaps", threads=256),)
+
+    def objection(self, family: Family, dtype: str) -> str | None:
+        return None if dtype == "float32" else "a 16-bit type would round the products; use float32"
+
+
 KERNEL_SETS = (
+    KernelSet("taps_as_filters", (TapsAsFilters(),), FAMILIES, ("float32",)),
     KernelSet("composed", (Composed(), Unfolded(), SplitSum()), FAMILIES, type_erased=True),
 )

@@ -113,9 +113,7 @@ class WgmmaConv(Config):
         half_rows = int(phases == 1 and self.tile_channels < 128)
         derived = {"phases": phases, "box_channels": box_channels, "half_rows": half_rows}
         return (
-            super().knobs(family, dtype)
-            | derived
-            | {"stages": 0, "weight_parts": 1, "planes": 1, "store_vectors": 8}
+            super().knobs(family, dtype) | derived | {"stages": 0, "weight_parts": 1, "planes": 1}
         )
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:

@@ -51,7 +51,6 @@ class WinogradRows(Config):
     tile_channels: int
     tile_pixels: int
     multiply_registers: int  # of each thread that multiplies; the other threads have the rest
-    store_vectors: int = 8  # that a storing thread moves at once
     cluster: int = 2
 
     @property
@@ -83,10 +82,10 @@ class WinogradRows(Config):
     def objection(self, family: Family, dtype: str) -> str | None:
         if dtype not in HALF_DTYPES:
             return "it needs a 16-bit type"
-        if self.tile_channels == 64 or self.tile_channels * self.tile_pixels > 128 * 160:
-            return "its tile has 128 channels and up to 160 pixels, or 96 channels and 128 pixels"
-        if self.multiply_registers not in range(176, 241, 8) or self.store_vectors not in (2, 4, 8):
-            return "multiply_registers is a multiple of 8 from 176 to 240; store_vectors 2, 4 or 8"
+        if self.tile_channels == 64 or self.tile_channels * self.tile_pixels > 128 * 144:
+            return "its tile has 128 channels and up to 144 pixels, or 96 channels and 128 pixels"
+        if self.multiply_registers not in range(176, 241, 8):
+            return "multiply_registers is a multiple of 8 from 176 to 240"
         return self._product.objection(family, dtype)
 
     def prelude(self) -> str:
@@ -94,7 +93,6 @@ class WinogradRows(Config):
 
 
 _ROWS = (
-    WinogradRows(128, 160, 224, store_vectors=4),
     WinogradRows(128, 144, 208),
     WinogradRows(96, 128, 192),
 )

@@ -65,6 +65,31 @@ def test_a_split_sum_takes_what_the_implicit_gemm_does(gpu, dtype):
     Call(LONG_SUM.but(stride=2), "conv_backward_data", dtype).run(gpu, kernel="split_sum")
 
 
+TO_RGB = Case((7, 9), (3, 3), channels=30, filters=3, bias=True, residual=True)
+FEW_FILTERS = {
+    "image": TO_RGB.but(activation="silu"),
+    "valid": TO_RGB.but(padding=0),
+    "wide_padding": TO_RGB.but(padding=4, dilation=2),
+    "along_w_alone": TO_RGB.but(taps=(5, 5), padding=2, padding_mode="reflect"),
+    "video": TO_RGB.but(size=(2, 4, 5), taps=(3, 3, 3), history=1, padding_mode="replicate"),
+    "sound": TO_RGB.but(size=(50,), taps=(7,), filters=2, padding=3),
+}
+
+
+@pytest.mark.parametrize("name", FEW_FILTERS)
+def test_taps_as_filters(gpu, name):
+    Call(FEW_FILTERS[name], dtype="float32").run(gpu, kernel="taps_as_filters_f32")
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("padding", [0, 3])
+def test_taps_as_filters_in_a_first_layers_gradient(gpu, view, padding):
+    call = Call(
+        TO_RGB.but(channels=3, filters=28, padding=padding), "conv_backward_data", "float32"
+    )
+    call.run(gpu, call.arguments(gpu, view), kernel="taps_as_filters_f32")
+
+
 def planned(arch, op, x_shape, weight_shape, **geometry):
     require_targets(arch)
 

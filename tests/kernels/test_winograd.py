@@ -20,7 +20,7 @@ BF16, F16 = DTYPES["bfloat16"], DTYPES["float16"]
 # The bounds of the relative error that the manual states.
 BOUNDS = {BF16: 2.9e-3, F16: 2.2e-3}
 SUFFIXES = {BF16: "bf16", F16: "f16"}
-ROWS = "winograd_rows_128x160_pair", "winograd_rows_96x128_pair"
+ROWS = "winograd_rows_128x144_pair", "winograd_rows_96x128_pair"
 CAUSAL = [(2, 0), (1, 1), (1, 1)]
 
 

@@ -62,7 +62,7 @@ Work work_of(const ConvForward& conv, const Tiling& tiling, const Args& args, i6
           .memory_bytes =
               1. * conv.x.bytes() + conv.weight.bytes() + conv.out.bytes() + conv.residual.bytes(),
           .result = conv.out.dtype,
-          .scalar_stores = !args.vector_stores};
+          .scalar_columns = args.vector_stores ? 0 : std::min<i64>(args.filters, tiling.n)};
 }
 
 void launch(Builder& builder, const Tiling& tiling, const ConvForward& whole) {

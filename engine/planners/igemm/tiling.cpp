@@ -19,7 +19,7 @@ inline Fitted kLoadLatencyCycles = 489;
 inline Fitted kBlockLatencyCycles = 6480;
 inline Fitted kLatencyCyclesPerSum = 12.2;
 inline Fitted kLoneFmaSlowdown = 1.6;  // one wave cannot keep a SIMD's FMA units busy
-inline Fitted kScalarStoreCost = 1.08;
+inline Fitted kScalarStoreCycles = 1;
 
 namespace {
 
@@ -105,9 +105,8 @@ void Tiling::require(Precision precision) const {
 // unit busy, and no less than one block takes alone, with nothing to hide its latencies.
 double estimate_seconds(const Device& device, const Tiling& tiling, const Work& work) {
   const double step = step_cycles(device, tiling, work), sums = tiling.m * tiling.n;
-  const double busy = work.steps * step +
-                      sums * size_of(work.result) * kCyclesPerResultByte *
-                          (work.scalar_stores ? kScalarStoreCost : 1) +
+  const double busy = work.steps * step + sums * size_of(work.result) * kCyclesPerResultByte +
+                      tiling.m * work.scalar_columns * kScalarStoreCycles +
                       tiling.waves() * kSetUpCyclesPerWave;
 
   const double lone_step =

@@ -25,7 +25,7 @@ struct Work {
   double aims_per_step;  // how often the loader works its addresses out afresh
   double memory_bytes;   // each tensor counted once
   DType result;
-  bool scalar_stores = false;
+  i64 scalar_columns = 0;  // of a tile, whose results are stored one by one
 };
 
 double estimate_seconds(const Device& device, const Tiling& tiling, const Work& work);

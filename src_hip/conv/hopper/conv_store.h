@@ -17,9 +17,9 @@ struct ConvStore {
   static constexpr int kVector = 16 / sizeof(T), kThreads = Block::kStoreWarps * kWaveSize;
   // One instruction moves all the tile's channels of its pixels: memory takes long runs faster.
   static constexpr int kLanesPerPixel = Block::kResultRows * 8;
-  // Winograd's tile has four rows of results for each pixel, and leaves these warps few registers.
+  // Winograd's tile has four rows of results for each pixel.
   static constexpr int kRows = Config::planes == 1 ? 1 : 4;
-  static constexpr int kVectorsPerLane = Config::store_vectors;
+  static constexpr int kVectorsPerLane = 8;
   static constexpr int kPixelsAtOnce = kWaveSize / kLanesPerPixel;
   static constexpr int kPartPixels = kVectorsPerLane * kPixelsAtOnce;
   static_assert(Config::tile_pixels % kPartPixels == 0);
