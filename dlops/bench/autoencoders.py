@@ -17,7 +17,6 @@ from .models import build, race, sizes
 from .results import DLOPS, Row, Timing
 from .session import Entries, Session
 
-_VAES = [name for name in zoo.MODELS if name.endswith(("_decode", "_encode"))]
 _ALSO_LOADED = ("flux_decode", "wan21_decode")  # beside `dlops.vae`
 # The latent, and the budget in GiB.
 _BUDGETS = {
@@ -75,7 +74,7 @@ def _against_torch(session: Session, name: str) -> None:
 
 
 def against_torch(session: Session) -> None:
-    for name in _VAES:
+    for name in zoo.VAES:
         if session.wants(f"optimized-vae/{name}") and session.has("diffusers"):
             _against_torch(session, name)
 

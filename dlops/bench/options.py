@@ -22,6 +22,7 @@ SECTIONS = {
     "attention": "VAE, U-Net and transformer heads against torch, on every kernel that takes them",
     "models": "17 public models under enable() and after optimize, against eager torch",
     "compiled": "the same models on the back end of torch.compile, against its default one",
+    "programs": "those that are no VAEs, exported: host time, peak memory, and loading",
     "training": "ResNet-50, ResNeXt-50 and ConvNeXt-T steps after optimize, against eager torch",
     "optimized-decode": "diffusers' AutoencoderKL.decode after optimize, against eager torch",
     "jax-grad": "jit(grad) of the grouped suite against lax.conv_general_dilated",

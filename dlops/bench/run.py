@@ -15,6 +15,7 @@ from . import (
     models,
     norms,
     onnx_runtime,
+    programs,
     winograd,
 )
 from .machine import machine_for
@@ -39,6 +40,7 @@ _RUNNERS: dict[str, Callable[[Session], None]] = {
     "attention": matrices.attention,
     "models": models.inference,
     "compiled": models.compiled,
+    "programs": programs.exported,
     "training": models.training,
     "optimized-decode": models.optimized_decode,
     "jax-grad": jax_grad.grouped,

@@ -161,3 +161,4 @@ MODELS = {
     "esrgan": Model("torch", _esrgan, ((1, 3, 512, 512),)),
     "unet3d": Model("torch", _unet3d, ((2, 1, 128, 128, 128),)),
 }
+VAES = [name for name in MODELS if name.endswith(("_decode", "_encode"))]

@@ -101,6 +101,7 @@ def test_every_section_on_the_gpu(capsys):
     [
         ("models", "esrgan", "torch"),
         ("compiled", "esrgan", "torch"),
+        ("programs", "esrgan", "torch"),
         ("training", "resnet50", "timm"),
         ("optimized-decode", "*", "diffusers"),
         ("jax-grad", "*3d", "jax"),
