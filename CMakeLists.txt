@@ -81,8 +81,8 @@ else()
   target_link_options(dlops PRIVATE "LINKER:--no-undefined" "LINKER:-z,nodelete"
                       "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 endif()
-# The strict build goes without, so that it notices a missing #include.
-if(NOT DLOPS_WERROR AND NOT WIN32)
+# The strict build for Linux goes without, so that it notices a missing #include.
+if(NOT DLOPS_WERROR OR WIN32)
   target_precompile_headers(
     dlops PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/precompiled.h>")
 endif()

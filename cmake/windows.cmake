@@ -13,7 +13,9 @@ list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES DLOPS_ZIG)
 set(CMAKE_C_COMPILER "${DLOPS_ZIG}" cc -target x86_64-windows-gnu)
 set(CMAKE_CXX_COMPILER "${DLOPS_ZIG}" c++ -target x86_64-windows-gnu)
 set(CMAKE_ASM_COMPILER ${CMAKE_C_COMPILER})
-set(CMAKE_CXX_FLAGS_INIT -g0)
-set(CMAKE_SHARED_LINKER_FLAGS_INIT -s)
-set(CMAKE_MODULE_LINKER_FLAGS_INIT -s)
+# zig takes minutes to compile its runtimes for each new choice of these, so CMake's probes of the
+# compilers get those of the real build.
+set(CMAKE_C_FLAGS_INIT "-O2 -g0 -s")
+set(CMAKE_CXX_FLAGS_INIT "${CMAKE_C_FLAGS_INIT}")
+set(CMAKE_TRY_COMPILE_CONFIGURATION Release)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)

@@ -9,6 +9,10 @@ if(NOT DLOPS_SANITIZE)
   file(GLOB norm_sources norm/*.cpp)
   set_source_files_properties(${norm_sources} TARGET_DIRECTORY dlops
                               PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno")
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)  # it refuses a header that was precompiled without these
+    set_source_files_properties(${norm_sources} TARGET_DIRECTORY dlops
+                                PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  endif()
 endif()
 
 # Compiles the inner loops for one instruction set. Without contraction, a value is rounded in the

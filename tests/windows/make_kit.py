@@ -20,7 +20,10 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def compile_for_windows(language, *arguments):
-    subprocess.run([zig(), language, "-target", "x86_64-windows-gnu", "-s", *arguments], check=True)
+    command = [zig(), language, "-target", "x86_64-windows-gnu", "-s", *arguments]
+    # Started in a folder above its own, zig compiles its runtimes again, under relative paths.
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(command, cwd=folder, check=True)
 
 
 def main(wheel, kit):
@@ -34,7 +37,7 @@ def main(wheel, kit):
             f"-DSTAND_IN_CUDA={is_cuda}",
             "-DDLOPS_HOST_MODEL=1",
         ]
-        source = Path(__file__).with_name("stand_in_dll.cpp")
+        source = ROOT / "tests/windows/stand_in_dll.cpp"
         compile_for_windows("c++", *flags, *includes, source, "-o", kit / name)
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
@@ -50,4 +53,4 @@ def main(wheel, kit):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
