@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import hashlib
 import os
 import subprocess
 import sys
@@ -27,6 +28,10 @@ KERNEL_FLAGS = (
 ).split()
 # Arrays on the stack are left to the check of bounds, which is much quicker to compile.
 ASAN_FLAGS = "-fsanitize=address --param=asan-stack=0 -Og -g1".split()
+# With calls in place of inline checks, one library serves with the sanitizer and without.
+ASAN_BY_CALLS = "--param=asan-instrumentation-with-call-threshold=0"
+# Only these kernel sets run for longer than they compile, so the plain tests get their own build.
+LONG_RUNNING = ("igemm",)
 STAND_IN_SOURCES = ("stand_in", "stand_in_streams", "stand_in_tensor_maps")
 MACHINE_SOURCES = (
     "scheduler",
@@ -70,13 +75,18 @@ def _shared_library(name, source, flags, first_includes=()):
     includes = (*first_includes, *INCLUDES)
     command = [*FLAGS, *flags, *(f"-I{folder}" for folder in includes), "-x", "c++", "-"]
     inputs = with_headers(source, includes)
-    if "DLOPS_ENTRY" in source:  # families whose code comes out the same then share one library
-        inputs[0] = _compiler(*command, "-E", "-P", source=source)
+
+    def digest(output):
+        text = _compiler(*command, "-E", "-P", source=source)
+        output.write_text(hashlib.sha256(text.encode()).hexdigest())
 
     def make(output):
         _compiler(*command, "-o", output, source=source)
 
-    return CACHE.get(name, [_version(), *FLAGS, *flags, *inputs], make)
+    settings = [_version(), *FLAGS, *flags]
+    if "DLOPS_ENTRY" in source:  # families whose code comes out the same then share one library
+        inputs[0] = CACHE.get(f"{name}.digest", [*settings, *inputs], digest).read_text()
+    return CACHE.get(name, [*settings, *inputs], make)
 
 
 def machine_library():
@@ -101,7 +111,11 @@ def kernel_library(unit, instance, first_includes=()):
     """One instance on its own, since a test seldom runs a whole unit."""
     alone = dataclasses.replace(unit.kernel_set, configs=(instance.config,))
     source = dataclasses.replace(unit, kernel_set=alone).source()
-    flags = KERNEL_FLAGS + ASAN_FLAGS * under_asan()
+    if unit.kernel_set.name.startswith(LONG_RUNNING):
+        flags = KERNEL_FLAGS + ASAN_FLAGS * under_asan()
+    else:
+        flags = [*KERNEL_FLAGS, *ASAN_FLAGS, ASAN_BY_CALLS]
+        source += '#include "host_model/without_asan.h"\n'
     return _shared_library(f"{instance.name}.host.so", source, flags, first_includes)
 
 
