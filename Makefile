@@ -12,7 +12,9 @@ export PATH := $(BIN):$(PATH)
 export DLOPS_TARGETS DLOPS_BUILD_CACHE
 C_FILES = $(shell find bindings engine examples src_cpu src_hip tests -path tests/released -prune -o \
                        \( -name '*.h' -o -name '*.c' -o -name '*.cpp' \) -print)
-PYTEST = $(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8
+# The workers fill the cores, and the idle threads of torch and NumPy would spin on them.
+PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+         $(BIN)/python -m pytest -q -rs -n auto --maxprocesses=8
 ASAN_TESTS = kernels/test_every_instance c_abi/test_c_abi engine/test_checks cpu/test_cpu \
              engine/test_tuning
 COMMA := ,

@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -43,6 +44,11 @@ def pytest_configure(config):
     if config.option.markexpr != "gpu" and host_model.obstacle() is None:
         for vendor in RUNTIMES.keys() - REAL_VENDORS:
             host_model.install(vendor)
+
+
+def pytest_collection_finish():
+    # The frameworks and the tests' items stay to the end, so no collection need look at them again.
+    gc.freeze()
 
 
 def open_device(name):
