@@ -188,9 +188,13 @@ def reshaped(order: Order, node: Node) -> Order | None:
     return (*ones, *(axis for _, axes in sorted(groups) for axis in axes))
 
 
+def unreshaped(order: Order, node: Node) -> Order | None:
+    """The order in which a reshape's result, in `order`, is a view of its input's shape."""
+    return reshaped(order, Reshape(node.x.shape)(node))
+
+
 def can_fill(node: Node, order: Order) -> bool:
-    """Whether a reshape's result, in that order, has a view of its input's shape."""
-    return reshaped(order, Reshape(node.x.shape)(node)) is not None
+    return unreshaped(order, node) is not None
 
 
 def _copied(node: Node, order: Order, graph: Graph) -> Order:
@@ -203,11 +207,14 @@ def _copied(node: Node, order: Order, graph: Graph) -> Order:
 
 
 def _reaches_conv(node: Node, graph: Graph) -> bool:
-    for user in filter(None, graph.users[node]):
-        if isinstance(user.op, Conv | ConvTranspose):
-            return user.inputs["weight"] is not node
-        if isinstance(user.op, Slice | Expression | Norm | Pad | Concat):
-            return _reaches_conv(user, graph)
+    waiting, seen = [node], {node}
+    while waiting:
+        for user in filter(None, graph.users[x := waiting.pop()]):
+            if isinstance(user.op, Conv | ConvTranspose):
+                return user.inputs["weight"] is not x
+            if isinstance(user.op, Slice | Expression | Norm | Pad | Concat) and user not in seen:
+                seen.add(user)
+                waiting.append(user)
     return False
 
 

@@ -78,7 +78,7 @@ class Piece {
         kShareOfPeakBandwidth;
     const size_t across = fastest_in_source();
     // A short target run is gathered just as well by threads that walk the source.
-    const bool turns = across != 0 && from_.dtype == to_.dtype &&
+    const bool turns = across != 0 && from_.dtype == to_.dtype && !is_barely_interleaved() &&
                        (runs_[0].extent * size_of(to_.dtype) > kVectorBytes ||
                         (!stores(runs_[0], kVectorBytes) && stores_flat(across)));
     turns ? plan_transpose(builder, across) : plan_move(builder);
@@ -121,6 +121,14 @@ class Piece {
       if (stride != 0 && stride < std::abs(runs_[fastest].from_stride)) fastest = index;
     }
     return fastest;
+  }
+
+  // A pixel's channels, from every second or fourth element: too few to fill a tile, and so close
+  // that a gather uses the lines that it loads.
+  bool is_barely_interleaved() const {
+    const i64 gap = std::abs(runs_[0].from_stride);
+    return gap <= kVectorBytes / 2 && stores(runs_[0], kVectorBytes) &&
+           runs_[0].extent * gap < kTileSide * kTileSide * size_of(to_.dtype);
   }
 
   bool aligned_but_for(const View& side, i64 Run::* stride, int bytes, const Run* first,

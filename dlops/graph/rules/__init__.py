@@ -27,6 +27,7 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         recognise.scale_softmax,
         attention.recognise_attention,
         video.restack,
+        video.recognise_replication,
         video.join_upsamples,
     ),
     (
@@ -38,6 +39,7 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         absorb.absorb_history,
         absorb.absorb_pixel_shuffle,
         video.trim_taps,
+        video.convolve_frames,
         recognise.delay_widening,
         recognise.narrow_layers,
         epilogues.join_weight,
@@ -45,6 +47,7 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         epilogues.join_residual,
         epilogues.join_activation,
         epilogues.sink_permutes,
+        epilogues.unpermute_norm,
         epilogues.sink_activation,
     ),
     (

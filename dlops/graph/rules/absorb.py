@@ -8,9 +8,11 @@ from dlops.graph.layers import Conv
 from dlops.graph.movement import Concat, Pad, Permute, Reshape, Upsample, View
 from dlops.graph.nodes import Node
 from dlops.graph.rules.rewriting import Alone
+from dlops.graph.sizes import product
 
 _MOST_CELLS = 1024  # that `fused_conv` spreads filters over
 _VECTOR, _THIN, _WIDE = 8, 32, 64  # channels
+_LONG_SUM, _RESULTS_OF_A_WAVE = 4096, 1 << 21
 
 
 def _plain_reader(node: Node) -> Conv | None:
@@ -86,6 +88,14 @@ def with_history(node: Node) -> Node | None:
     return _changed(node, {"x": x, "history": history}, padding=padding, padding_mode=modes)
 
 
+def _is_too_small_for_cells(layer: Node, cells: int) -> bool:
+    """Each cell is a launch. Where its sums are long and few, a copy costs less than idle cores."""
+    depth, results = product(layer.inputs["weight"].shape[1:]), product(layer.shape)
+    if not isinstance(depth, int) or not isinstance(results, int):
+        return False
+    return depth >= _LONG_SUM and results < cells * _RESULTS_OF_A_WAVE
+
+
 def absorb_pixel_shuffle(node: Node, alone: Alone) -> Node | None:
     if not isinstance(node.op, Reshape) or node.x.op != Permute(build.shuffle_axes(node.rank - 2)):
         return None
@@ -105,6 +115,8 @@ def absorb_pixel_shuffle(node: Node, alone: Alone) -> Node | None:
     channels, filters = layer.x.shape[1], split.shape[1]
     if isinstance(channels, int) and isinstance(filters, int) and filters < _THIN <= channels:
         return None  # each cell's few filters would take a pass over x
+    if _is_too_small_for_cells(layer, prod(cell)):
+        return None
     shuffled = layer.with_options(depth_to_space=cell)
     return shuffled if shuffled.shape == node.shape else None
 

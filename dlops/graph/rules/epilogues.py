@@ -1,11 +1,12 @@
 """Rules that let a layer finish its result in the same pass."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from dlops.graph import build, compound
-from dlops.graph.layers import Activated, Conv, ConvTranspose, GroupNorm, Norm, Statistics
+from dlops.graph.layers import Activated, AxisNorm, Conv, ConvTranspose, GroupNorm, Norm, Statistics
 from dlops.graph.movement import Concat, Permute, Reshape, inverse
 from dlops.graph.nodes import Node
 from dlops.graph.pointwise import (
@@ -126,6 +127,16 @@ def sink_permutes(node: Node, alone: Alone) -> Node | None:
             )
             return view.op(node.op(*operands))
     return None
+
+
+def unpermute_norm(node: Node, alone: Alone) -> Node | None:
+    """A norm between a permutation and its inverse runs along the original axis."""
+    if not isinstance(node.op, Permute) or not isinstance(norm := node.x.op, AxisNorm):
+        return None
+    if node.x.x.op != Permute(inverse(node.op.axes)) or not alone(node.x):
+        return None
+    inputs = {**node.x.inputs, "x": node.x.x.x}
+    return replace(norm, axis=node.op.axes.index(norm.axis))(**inputs).labelled(node.x.label)
 
 
 def _ends_in_layers(x: Node, alone: Alone) -> bool:

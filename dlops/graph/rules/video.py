@@ -1,13 +1,25 @@
 """Rules for the ways in which video models treat time, and resample."""
 
+from dataclasses import replace
 from math import gcd, prod
 
 from dlops.graph import build
 from dlops.graph.layers import Conv
-from dlops.graph.movement import Concat, Pad, Reshape, Slice, Upsample, with_extent
+from dlops.graph.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Permute,
+    Reshape,
+    Slice,
+    Upsample,
+    with_extent,
+)
 from dlops.graph.nodes import Node
 from dlops.graph.rules.rewriting import Alone
-from dlops.graph.sizes import Shape
+from dlops.graph.sizes import Dim, Shape
+
+_FRAMES_FIRST = (0, 2, 1, 3, 4)
 
 
 def trim_taps(node: Node, alone: Alone) -> Node | None:
@@ -44,6 +56,52 @@ def fill_history(node: Node, alone: Alone) -> Node | None:
     filled = build.pad(history, [(before, 0), (0, 0), (0, 0)], value=pad.value)
     amounts = (*pad.amounts[:2], (0, after), *pad.amounts[3:])
     return Pad(amounts, value=pad.value)(node.x.op(filled, x))
+
+
+def _repeats(part: Node, x: Node, axis: int, at: Dim) -> bool:
+    """Whether the part is nothing but copies of one slice of x."""
+    while isinstance(part.op, Broadcast | Upsample) and part.x.rank == part.rank:
+        part = part.x
+    return part.op == Slice(axis, at, 1) and part.x is x
+
+
+def recognise_replication(node: Node, alone: Alone) -> Node | None:
+    """A clip between repeats of its first frame and of its last is a padded one."""
+    if not isinstance(node.op, Concat) or (axis := node.op.axis) < 2:
+        return None
+    parts = node.operands
+    for at, x in enumerate(parts):
+        sides = (parts[:at], 0), (parts[at + 1 :], x.shape[axis] - 1)
+        if all(_repeats(part, x, axis, end) for side, end in sides for part in side):
+            before, after = (sum(part.shape[axis] for part in side) for side, _ in sides)
+            return build.pad(x, [(before, after), *[(0, 0)] * (x.rank - 1 - axis)], "replicate")
+    return None
+
+
+def convolve_frames(node: Node, alone: Alone) -> Node | None:
+    """A 2D layer on a clip's frames as a 3D one, which can then take a residual."""
+    if node.op != Permute(_FRAMES_FIRST) or not isinstance((split := node.x).op, Reshape):
+        return None
+    layer = split.x
+    if not isinstance(op := layer.op, Conv) or layer.shape[1:] != split.shape[2:]:
+        return None
+    if "residual" in layer.inputs or not isinstance(layer.x.op, Reshape):
+        return None
+    if not alone(split) or not alone(layer):
+        return None
+    frames = build.reshape(layer.x, (*split.shape[:2], *layer.x.shape[1:]))
+    weight = layer.inputs["weight"]
+    filters = build.reshape(weight, (*weight.shape[:2], 1, *weight.shape[2:]))
+    in_time = replace(
+        op,
+        stride=(1, *op.stride),
+        padding=((0, 0), *op.padding),
+        dilation=(1, *op.dilation),
+        padding_mode=("zeros", *op.padding_mode),
+        upsample=(1, *op.upsample),
+        depth_to_space=(1, *op.depth_to_space),
+    )
+    return in_time(node.op(frames), filters, layer.inputs.get("bias")).labelled(layer.label)
 
 
 def _long_axes(shape: Shape) -> list[int]:

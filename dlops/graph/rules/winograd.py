@@ -45,12 +45,18 @@ def _is_cache_only(norm: Node, others: list[Node | None]) -> bool:
     )
 
 
-def _norm_of(conv: Node, graph: Graph) -> Node | None:
-    """The norm whose result is the convolution's input, padding and earlier frames aside."""
-    reader, x = conv, conv.x
+def _reader(conv: Node, graph: Graph) -> Node:
+    """What first reads the convolution's input: itself, its pad, or what adds earlier frames."""
+    reader = conv
     for kind in (Pad, Concat):
-        if isinstance(x.op, kind) and len(graph.users[x]) == 1:
-            reader, x = x, x.operands[-1]
+        if isinstance(reader.x.op, kind) and len(graph.users[reader.x]) == 1:
+            reader = reader.x
+    return reader
+
+
+def _norm_of(conv: Node, graph: Graph) -> Node | None:
+    reader = _reader(conv, graph)
+    x = reader.operands[-1] if isinstance(reader.op, Concat) else reader.x
     op = x.op
     if not isinstance(op, GroupNorm | AxisNorm) or op.activation not in (None, "silu"):
         return None
@@ -74,10 +80,45 @@ def _joined(conv: Node, norm: Node) -> Node | None:
     return NormalisedConv(**vars(conv.op), norm=op)(**inputs).labelled(conv.label)
 
 
+def _norms(graph: Graph, dtypes: tuple[str, ...]) -> dict[Node, Node]:
+    wide = (node for node in graph.nodes if node.dtype in dtypes and _is_wide(node))
+    return {conv: norm for conv in wide if (norm := _norm_of(conv, graph))}
+
+
+def part_caches(graph: Graph, dtypes: tuple[str, ...]) -> Graph:
+    """Before tiling: a cache gets a norm of its own. A norm that two steps read would be held
+    from strip to strip, and could not join its convolution."""
+    norms = _norms(graph, dtypes)
+    readers = {norm: _reader(conv, graph) for conv, norm in norms.items()}
+    new: dict[Node, Node] = {}
+    spare: dict[Node, Node] = {}
+    for node in ancestors((*graph.inputs, *graph.outputs)):
+        inputs = {
+            role: new[x] if readers.get(x, node) is node else spare[x]
+            for role, x in node.inputs.items()
+        }
+        result = new[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        if node in readers:
+            spare[node] = replace(result)
+        elif _takes_frames(node) and node.x in readers:
+            new[node] = _normalised_again(result)
+        elif _detaches_frames(node) and node.x.x in readers:
+            new[node] = result.x
+    return replace(graph, outputs=tuple(spare.get(node, new[node]) for node in graph.outputs))
+
+
+def _normalised_again(frames: Node) -> Node:
+    return frames.x.with_inputs(x=frames.op(frames.x.x))
+
+
+def _detaches_frames(node: Node) -> bool:
+    """A copy that frames with a norm of their own, and so with memory of their own, can spare."""
+    return node.op == Arrange(channels_last(5)) and _takes_frames(node.x)
+
+
 def join_norms(graph: Graph, dtypes: tuple[str, ...]) -> dict[Node, Node]:
     """What each node becomes. A convolution of `dtypes` takes over its norm."""
-    wide = (node for node in graph.nodes if node.dtype in dtypes and _is_wide(node))
-    norms = {conv: norm for conv in wide if (norm := _norm_of(conv, graph))}
+    norms = _norms(graph, dtypes)
     new: dict[Node, Node] = {}
     taken = {*norms.values()}
     for node in ancestors((*graph.inputs, *graph.outputs)):
@@ -86,7 +127,7 @@ def join_norms(graph: Graph, dtypes: tuple[str, ...]) -> dict[Node, Node]:
         if node in norms:
             new[node] = _joined(result, new[norms[node]]) or result
         elif _takes_frames(node) and node.x in taken:
-            new[node] = result.x.with_inputs(x=node.op(result.x.x))
-        elif node.op == Arrange(channels_last(5)) and _takes_frames(node.x) and node.x.x in taken:
-            new[node] = result.x  # which has memory of its own now
+            new[node] = _normalised_again(result)
+        elif _detaches_frames(node) and node.x.x in taken:
+            new[node] = result.x
     return new

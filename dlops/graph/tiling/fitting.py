@@ -11,6 +11,8 @@ from dlops.calls.program import Explanation, Program, Views
 from dlops.errors import BudgetError
 from dlops.graph.blueprint import Blueprint
 from dlops.graph.nodes import Graph, Input, Node
+from dlops.graph.precision import types_that_join_norms
+from dlops.graph.rules.winograd import part_caches
 from dlops.graph.tiling.cuts import extents
 from dlops.graph.tiling.tiler import Choice, Tiler
 from dlops.schema.views import Device, View, dtype_code
@@ -61,7 +63,8 @@ class Fitter:
 
     @cached_property
     def _tiler(self) -> Tiler:
-        return Tiler(self._blueprint.graph, self._blueprint.in_place, self._scratch)
+        graph = part_caches(self._blueprint.graph, types_that_join_norms(self.precision))
+        return Tiler(graph, self._blueprint.in_place, self._scratch)
 
     @cached_property
     def _exact(self) -> "Fitter | None":

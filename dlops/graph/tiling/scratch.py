@@ -30,13 +30,24 @@ class Scratch(NamedTuple):
         return min(self.eighth, self.least * 64 // min(count, 64))
 
 
+def _adds_frames(node: Node) -> bool:
+    return node.op == movement.Concat(2) and isinstance(node.operands[-1].op, layers.AxisNorm)
+
+
+def _main_input(node: Node) -> Node:
+    return node.operands[-1] if _adds_frames(node) else node.x
+
+
 def _probe(flow: Flow, orders: Mapping[Node, Order], node: Node, count: int) -> Graph:
     """One strip of the layer, and of the norm before it, which the lowering may fuse with it."""
     rows = flow.rows[node]
     spans = {node: (0, min(flow.cuts[node].boundary(-(-rows // count)), rows))}
     user = node
-    while isinstance(user.x.op, layers.Norm | movement.Pad) and (edge := flow.edges[user][0]).links:
-        spans[user.x], user = edge.span(*spans[user]) or (0, 1), user.x
+    while isinstance((x := _main_input(user)).op, layers.Norm | movement.Pad) or _adds_frames(x):
+        edge = next(edge for edge in flow.edges[user] if edge.base is x)
+        if not edge.links:
+            break
+        spans[x], user = edge.span(*spans[user]) or (0, 1), x
     strips = Strips(flow, orders)
     for base in {edge.base for each in spans for edge in flow.edges[each]} - spans.keys():
         strips.wholes[base] = Input(base.dtype, "probe", base.shape, orders[base])()

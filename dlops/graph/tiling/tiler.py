@@ -3,12 +3,15 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from dlops.graph import layers, layout, movement
 from dlops.graph.blueprint import rebuilt
 from dlops.graph.nodes import Graph, Node, Order
 from dlops.graph.placement import Sequenced
+from dlops.graph.tiling.cuts import extents
 from dlops.graph.tiling.flow import flows
 from dlops.graph.tiling.passes import Facts
 from dlops.graph.tiling.samples import Samples
@@ -70,6 +73,11 @@ def with_results(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(map(movement.Result(), graph.outputs)))
 
 
+def _only_splits(reshape: Node) -> bool:
+    before, after = ({*accumulate(extents(x), mul, initial=1)} for x in (reshape.x, reshape))
+    return before <= after
+
+
 def spelled_out(graph: Graph) -> Graph:
     """With a node for all that takes memory or spans a frame."""
     orders = layout.memory_orders(graph)
@@ -79,9 +87,10 @@ def spelled_out(graph: Graph) -> Graph:
             case layers.GroupNorm() if "stats" not in node.inputs:
                 return copy.with_inputs(stats=layers.Statistics(op.eps, op.num_groups)(copy.x))
             case movement.Reshape():
-                repeats = isinstance(node.x.op, movement.Broadcast)
+                repeats = isinstance(node.x.op, movement.Broadcast) and not _only_splits(node)
                 if repeats or layout.reshaped(orders[node.x], node) is None:
-                    return op(movement.Arrange(layout.row_major(node.x.rank))(copy.x))
+                    order = layout.unreshaped(orders[node], node) or layout.row_major(node.x.rank)
+                    return op(movement.Arrange(order)(copy.x))
         return copy
 
     return rebuilt(graph, spelled)

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -34,6 +34,7 @@ from .loops import CACHE, Loop, UnforeseenError
 from .region import GRADIENTS, Region, first_size
 from .session import Session, Settings, thread
 from .survey import LIBRARIES, UntraceableError
+from .unchanged import are_same
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -44,6 +45,7 @@ _METHODS = ("encode", "decode")
 _COPIERS = ("__getstate__", "_replicate_for_data_parallel")
 # Patches of these run once in a torch function mode. One of another function would run twice.
 _BUILT_IN = ("conv", "linear", "scaled_dot_product_attention")
+_unpatched: list[Any] = []  # all of torch.nn.functional, when it last had no patch
 
 
 def optimize_vae(
@@ -180,7 +182,7 @@ class _Owner:
             return GRADIENTS
         if has_function_mode():
             return "a torch function mode is active"
-        if any(_patches()):
+        if _has_patches():
             return "a function of torch.nn.functional is patched"
         return next(filter(None, map(obstacle, given)), None)
 
@@ -194,12 +196,17 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _patches() -> Iterator[str]:
-    for name, function in vars(F).items():
+def _has_patches() -> bool:
+    functions = vars(F)
+    if len(functions) == len(_unpatched) and are_same(functions.values(), _unpatched):
+        return False
+    for name, function in (seen := [*functions.items()]):
         if type(function) is FunctionType and not name.startswith(_BUILT_IN):
             home = str(function.__globals__.get("__name__")).partition(".")[0]
             if home not in LIBRARIES:
-                yield name
+                return True
+    _unpatched[:] = [function for _, function in seen]
+    return False
 
 
 def _on_torch(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -7,6 +7,8 @@ copy, a new size converts no weight, and an offloaded model leaves nothing on it
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -80,13 +82,15 @@ class Frozen:
         self._state = _State([], {}, {}, [])
 
     def values(self, recipe: Recipe, leaves: Sequence[Any]) -> list[Tensor]:
-        weights = {node: leaves[index] for node, index in recipe.weights.items()}
-        stamp = [(x.data_ptr(), x.is_inference() or x._version) for x in weights.values()]
+        weights = [*map(leaves.__getitem__, recipe.weights.values())]
+        versions = map(attrgetter("_version"), filterfalse(Tensor.is_inference, weights))
+        stamp = [*map(Tensor.data_ptr, weights), *versions]
         if (state := self._state).stamp != stamp:
-            watches = [weakref.ref(x.untyped_storage(), self._forget) for x in weights.values()]
+            watches = [weakref.ref(x.untyped_storage(), self._forget) for x in weights]
             state = self._state = _State(stamp, {}, {}, watches)
         if recipe not in state.by_recipe:
-            state.by_recipe[recipe] = self._prepare(recipe, weights, state.by_meaning)
+            by_node = dict(zip(recipe.weights, weights, strict=True))
+            state.by_recipe[recipe] = self._prepare(recipe, by_node, state.by_meaning)
         return state.by_recipe[recipe]
 
     def _prepare(self, recipe: Recipe, weights: Any, known: dict[Hashable, Any]) -> list[Any]:

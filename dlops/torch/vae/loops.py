@@ -6,12 +6,12 @@ the last chunk leaves. A model with a foreign or patched part has neither guaran
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from .watchers import watcher
+from .watchers import having, modules_of, watcher
 
 CACHE = "feat_cache"
 _CLASSES = ("AutoencoderKLWan", "AutoencoderKLQwenImage", "AutoencoderKLQwenImage21")
@@ -25,14 +25,15 @@ class UnforeseenError(Exception):
     """The loop is not the known one, and the call must start again without a `Loop`."""
 
 
-def _is_stock(module: nn.Module, *methods: str) -> bool:
-    functions = (getattr(type(module), name, nn.Module.forward) for name in methods)
+def _is_stock(kind: type, *methods: str) -> bool:
+    functions = (getattr(kind, name, nn.Module.forward) for name in methods)
     homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in functions)
     return all(home.startswith(("torch.", "diffusers.")) for home in homes)
 
 
-def _is_patched(module: nn.Module, *methods: str) -> bool:
-    return not vars(module).keys().isdisjoint(methods) or not _is_stock(module, *methods)
+def _is_patched(modules: Sequence[nn.Module], *methods: str) -> bool:
+    has_own = any([*having(modules, name)] for name in methods)
+    return has_own or not all(_is_stock(kind, *methods) for kind in {*map(type, modules)})
 
 
 def _place(x: Tensor) -> Any:
@@ -54,15 +55,16 @@ class Loop:
             return None
         if not isinstance(clip, Tensor) or clip.ndim != 5 or getattr(vae, "use_tiling", False):
             return None
-        if not _is_stock(vae, method) or _is_patched(vae, f"_{method}", "clear_cache"):
+        if not _is_stock(type(vae), method) or _is_patched([vae], f"_{method}", "clear_cache"):
             return None
         part = vae.get_submodule(f"{method}r")
-        for module in part.modules():
-            is_known = type(module).__module__ == home or type(module) in _PLAIN
-            if not is_known or _is_patched(module, "forward", "_conv_forward") or watcher(module):
-                return None
-            if isinstance(module, nn.Dropout) and module.training and module.p:
-                return None
+        modules = modules_of(part)
+        if not all(kind.__module__ == home or kind in _PLAIN for kind in {*map(type, modules)}):
+            return None
+        if _is_patched(modules, "forward", "_conv_forward") or watcher(modules):
+            return None
+        if any(isinstance(x, nn.Dropout) and x.p for x in modules if x.training):
+            return None
         return cls(part, clip, gathers)
 
     def step(self, run: Callable[[Tensor, bool], Any], x: Tensor, cache: Any) -> Any:

@@ -16,7 +16,8 @@ from .replay import Replay
 from .session import Session, thread
 from .survey import LIBRARIES, Survey, UntraceableError, is_same
 from .tracer import Tracer
-from .watchers import watcher
+from .unchanged import Unchanged
+from .watchers import modules_of, watcher
 
 GRADIENTS = "the call needs gradients"
 _MOST_TRACES = 64
@@ -27,7 +28,9 @@ _tracing = threading.RLock()
 
 class _State(NamedTuple):
     survey: Survey
+    unchanged: Unchanged
     key: Hashable  # quicker to compare than the fingerprint
+    places: dict[int, int]  # of its tensors and containers, by their ids
 
 
 class _Trace(NamedTuple):
@@ -53,11 +56,11 @@ class Region:
         """
         state, given = self._survey(module), Survey((args, kwargs))
         own = state.survey
-        leaves = [*own.leaves(), *given.leaves()]
+        leaves = own.leaves() + (arguments := given.leaves())
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
             raise UntraceableError(GRADIENTS)
         # An argument may be one of the module's own tensors or lists.
-        shared = _shared([*leaves, *own.containers, *given.containers])
+        shared = _shared(arguments + given.containers, state.places)
         key = state.key, (given.fingerprint, shared, _switches(), session.budget is None, unread)
         objects, containers = own.objects + given.objects, own.containers + given.containers
         if (trace := self._traces.get(key)) is None:
@@ -85,18 +88,18 @@ class Region:
         return replay.effects.apply(results, objects, containers)
 
     def _survey(self, module: nn.Module) -> _State:
-        if (state := self._state) and state.survey.is_current():
+        if (state := self._state) and state.unchanged:
             return state
         with _tracing:
-            if reason := next(filter(None, map(watcher, module.modules())), None):
+            if reason := watcher(modules_of(module)):
                 raise UntraceableError(reason)
             survey = Survey(module)
-            survey.remember()
+            values = survey.leaves() + survey.containers
             if len(self._keys) >= _MOST_TRACES:
                 self._keys.clear()
-            state = self._state = _State(
-                survey, self._keys.setdefault(survey.fingerprint, object())
-            )
+            key = self._keys.setdefault((survey.fingerprint, _shared(values, {})), object())
+            places = {id(value): index for index, value in enumerate(values)}
+            state = self._state = _State(survey, survey.from_now_on(), key, places)
             return state
 
     def _count_miss(self, form: Hashable) -> None:
@@ -161,11 +164,13 @@ def _is_signal(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or home not in LIBRARIES
 
 
-def _shared(values: list[Any]) -> Hashable:
-    if len({*map(id, values)}) == len(values):
+def _shared(values: list[Any], places: dict[int, int]) -> Hashable:
+    """Which of the values are one and the same, or among those that have `places`."""
+    ids = [*map(id, values)]
+    if len({*ids}) == len(ids) and places.keys().isdisjoint(ids):
         return None
     first: dict[int, int] = {}
-    return (*(first.setdefault(id(each), index) for index, each in enumerate(values)),)
+    return (*((first.setdefault(each, at), places.get(each)) for at, each in enumerate(ids)),)
 
 
 def _switches() -> Hashable:

@@ -6,7 +6,6 @@ tensors' values. So a trace that was made under one holds under the other.
 
 import enum
 import functools
-import operator
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,8 @@ import torch
 from torch import nn
 
 from dlops.torch.compiler.nodes import order_of
+
+from .unchanged import Place, Places, Unchanged, facts
 
 # On a tensor that a program wrote in its own order: the strides that torch would have given it.
 NOMINAL_STRIDES = "_dlops_strides"
@@ -36,7 +37,6 @@ _UNREAD = frozenset(vars(nn.Module())).difference(_READ) | {"_compiled_call_impl
 _OURS = frozenset((NOMINAL_STRIDES,))
 _MOST_VALUES = 200_000
 _ABSENT = object()
-_facts = operator.attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
 
 
 class UntraceableError(Exception):
@@ -47,9 +47,8 @@ class Survey:
     def __init__(self, root: Any) -> None:
         self.objects: list[Any] = []  # all but atoms and tensors
         self.containers: list[Any] = []  # those that the code may fill
-        self._slots: list[tuple[Any, Any]] = []  # no tensor is held, so a replaced one is freed
-        self._entries: list[tuple[Mapping[str, Any], str]] = []  # of globals and classes
-        self._cells: list[CellType] = []
+        self._slots: list[Place] = []  # no tensor is held, so a replaced one is freed
+        self._entries: dict[tuple[int, str], Place] = {}  # of globals, classes and closures
         self._arrays: list[Any] = []
         self._places: dict[int, int] = {}
         self._tokens: list[object] = []
@@ -61,48 +60,21 @@ class Survey:
                 self._visit(*self._waiting.popleft())
             self._look_up_methods()
         self.fingerprint = (*self._tokens,)
-        del self._tokens, self._places
+        self._leaves = Places(self._slots)
+        del self._tokens, self._places, self._slots
 
     def leaves(self) -> list[Any]:
         """The tensors and generators that are there now."""
-        return [holder[key] for holder, key in self._slots]
-
-    def remember(self) -> None:
-        """Makes `is_current` compare with today's state."""
-        self._dicts = [each for each in self.containers if isinstance(each, dict)]
-        self._others = [each for each in self.containers if not isinstance(each, dict)]
-        self._sized = [*self.containers, *map(vars, self._classes)]
-        # An id stands for a value only while that lives.
-        self._kept = [value for value in self._values() if not isinstance(value, torch.Tensor)]
-        self._state = self._read()
-
-    def is_current(self) -> bool:
-        try:
-            return self._read() == self._state
-        except (
-            LookupError,
-            AttributeError,
-            RuntimeError,
-        ):  # a tensor has gone, or is of a new kind
-            return False
+        return self._leaves.values()
 
     def named_values(self) -> list[Any]:
         """The globals, class attributes and closure variables."""
-        return [*(where.get(name) for where, name in self._entries), *map(_content, self._cells)]
+        return [where.get(name) for where, name in self._entries.values()]
 
-    def _values(self) -> Iterator[Any]:
-        values = chain.from_iterable(map(dict.values, self._dicts))
-        return chain(values, chain.from_iterable(self._others), self.named_values())
-
-    def _read(self) -> list[Any]:
-        tensors = [x for x in self.leaves() if type(x) is not torch.Generator]
-        return [
-            [*map(id, self._values())],
-            [*map(len, self._sized)],
-            [*map(_facts, tensors)],
-            [*map(torch.Tensor.stride, tensors)],
-            [array.tobytes() for array in self._arrays],
-        ]
+    def from_now_on(self) -> Unchanged:
+        """True for as long as all that was found stays as it is."""
+        named = Places([*self._entries.values()])
+        return Unchanged(self.containers, self._classes, named, self._leaves, self._arrays)
 
     def _visit(self, holder: Any, key: Any) -> None:
         value, note = holder[key], self._tokens.append
@@ -153,7 +125,7 @@ class Survey:
         if _is_followed(kind):
             self._add_class(kind)
             for name in getattr(kind, "__slots__", ()):
-                self._add_entry(_Slots(value), name)  # type: ignore[arg-type]
+                self._add_entry(_Attributes(value), name)  # type: ignore[arg-type]
         return (kind, contents) if contents else _Same(value)
 
     def _open_container(self, value: Any, skipped: frozenset[str] = frozenset()) -> object:
@@ -171,7 +143,7 @@ class Survey:
         names = _names(function.__code__)
         self._names.update(dict.fromkeys(names))
         cells = function.__closure__ or ()
-        self._cells += cells
+        self._entries |= {(id(cell), ""): (_Attributes(cell), "cell_contents") for cell in cells}
         own = function.__defaults__, function.__kwdefaults__, *map(_content, cells)
         self._waiting.append(((own,), 0))
         spaces, seen = [function.__globals__], {id(function.__globals__)}
@@ -186,7 +158,7 @@ class Survey:
         return function.__code__
 
     def _add_entry(self, where: Mapping[str, Any], name: str) -> Any:
-        self._entries.append((where, name))
+        self._entries[id(where), name] = where, name
         self._waiting.append(((value := where.get(name),), 0))
         return value
 
@@ -235,12 +207,17 @@ class _Stored:
         return dict.get(self.owner, key)
 
 
-class _Slots:
+class _Attributes:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
 
     def get(self, name: str) -> Any:
-        return getattr(self.owner, name, _ABSENT)
+        try:
+            return getattr(self.owner, name, _ABSENT)
+        except ValueError:  # an empty cell
+            return _ABSENT
+
+    __getitem__ = get
 
 
 def _describe(leaf: torch.Tensor | torch.Generator) -> object:
@@ -250,15 +227,17 @@ def _describe(leaf: torch.Tensor | torch.Generator) -> object:
         raise UntraceableError("a tensor is of a subclass")
     if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized or leaf.is_neg():
         raise UntraceableError("a tensor is not plain, strided memory")
-    return *_facts(leaf), _layout(leaf), getattr(leaf, NOMINAL_STRIDES, None)
+    return *facts(leaf), _layout(leaf.shape, leaf.stride()), getattr(leaf, NOMINAL_STRIDES, None)
 
 
-def _layout(x: torch.Tensor) -> object:
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: torch.Size, strides: tuple[int, ...]) -> object:
     """Which axes lie next to which, so that a frame is the same in a clip of any length."""
+    x = torch.empty_strided(shape, strides, device="meta")
     if x.is_contiguous():
-        return x.stride()
-    order, strides = order_of(x), x.stride()
-    spans = [*(strides[axis] * x.shape[axis] for axis in order[1:]), 1]
+        return strides
+    order = order_of(x)
+    spans = [*(strides[axis] * shape[axis] for axis in order[1:]), 1]
     return order, *(
         (strides[a] == span, strides[a] == 0) for a, span in zip(order, spans, strict=True)
     )
