@@ -16,7 +16,7 @@ from .replay import Replay
 from .session import Session, thread
 from .survey import LIBRARIES, Survey, UntraceableError, is_same
 from .tracer import Tracer
-from .unchanged import Unchanged
+from .unchanged import Unchanged, identity
 from .watchers import modules_of, watcher
 
 GRADIENTS = "the call needs gradients"
@@ -30,7 +30,7 @@ class _State(NamedTuple):
     survey: Survey
     unchanged: Unchanged
     key: Hashable  # quicker to compare than the fingerprint
-    places: dict[int, int]  # of its tensors and containers, by their ids
+    places: dict[int, int]  # of its tensors and containers, by identity
 
 
 class _Trace(NamedTuple):
@@ -98,7 +98,7 @@ class Region:
             if len(self._keys) >= _MOST_TRACES:
                 self._keys.clear()
             key = self._keys.setdefault((survey.fingerprint, _shared(values, {})), object())
-            places = {id(value): index for index, value in enumerate(values)}
+            places = {identity(value): index for index, value in enumerate(values)}
             state = self._state = _State(survey, survey.from_now_on(), key, places)
             return state
 
@@ -166,7 +166,7 @@ def _is_signal(error: Exception) -> bool:
 
 def _shared(values: list[Any], places: dict[int, int]) -> Hashable:
     """Which of the values are one and the same, or among those that have `places`."""
-    ids = [*map(id, values)]
+    ids = [*map(identity, values)]
     if len({*ids}) == len(ids) and places.keys().isdisjoint(ids):
         return None
     first: dict[int, int] = {}

@@ -19,7 +19,7 @@ from torch import nn
 
 from dlops.torch.compiler.nodes import order_of
 
-from .unchanged import Place, Places, Unchanged, facts
+from .unchanged import Place, Places, Unchanged, facts, identity
 
 # On a tensor that a program wrote in its own order: the strides that torch would have given it.
 NOMINAL_STRIDES = "_dlops_strides"
@@ -86,11 +86,11 @@ class Survey:
         if isinstance(value, tuple):
             note((kind, len(value)))
             return self._waiting.extend((value, index) for index in range(len(value)))
-        if id(value) in self._places:
-            return note(self._places[id(value)])
+        if identity(value) in self._places:
+            return note(self._places[identity(value)])
         if (place := len(self._tokens)) > _MOST_VALUES:
             raise UntraceableError(f"its code can reach over {_MOST_VALUES} values")
-        self._places[id(value)] = place
+        self._places[identity(value)] = place
         if isinstance(value, torch.Tensor | torch.Generator):
             self._slots.append((holder, key))
             own = getattr(value, "__dict__", None)

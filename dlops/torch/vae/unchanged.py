@@ -14,6 +14,8 @@ import torch
 Place = tuple[Any, Any]  # a holder and a key
 
 facts = attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
+# As `id`, which calls every audit hook. filelock has one, and that takes twenty times as long.
+identity = object.__hash__
 _PLAIN = (dict, OrderedDict, list, set)
 
 
@@ -31,7 +33,7 @@ class Places:
 
 
 class Unchanged:
-    """It holds no tensor, so that a replaced one is freed. Those are known by their ids."""
+    """It holds no tensor, so that a replaced one is freed. Those are known by identity."""
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class Unchanged:
         self._with_tensors = [view for view in views if any(map(_is_tensor, view))]
         self._without = [view for view in views if not any(map(_is_tensor, view))]
         self._values = [*chain.from_iterable(self._without)]
-        # An id stands for a value only while that lives.
+        # An identity stands for a value only while that lives.
         self._kept = [value for value in self._by_id() if not _is_tensor(value)]
         self._has_generators = not all(map(_is_tensor, leaves.values()))
         self._state = self._read()
@@ -73,7 +75,7 @@ class Unchanged:
             tensors = [x for x in tensors if type(x) is not torch.Generator]
         return [
             [*map(len, self._sized)],
-            [*map(id, self._by_id())],
+            [*map(identity, self._by_id())],
             [*map(facts, tensors)],
             [*map(torch.Tensor.stride, tensors)],
             [array.tobytes() for array in self._arrays],

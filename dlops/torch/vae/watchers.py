@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from .unchanged import identity
+
 _values = methodcaller("values")
 
 
@@ -22,8 +24,9 @@ def modules_of(root: nn.Module) -> list[nn.Module]:
     found: dict[int, Any] = {}
     level: list[Any] = [root]
     while level:
-        found.update(zip(map(id, level), level, strict=True))
-        level = [x for x in _members(level, "_modules") if x is not None and id(x) not in found]
+        found.update(zip(map(identity, level), level, strict=True))
+        children = _members(level, "_modules")
+        level = [x for x in children if x is not None and identity(x) not in found]
     return [*found.values()]
 
 
