@@ -7,7 +7,6 @@ import numpy as np
 
 from dlops.graph import Graph, Node, build, compound
 from dlops.graph.layers import AxisNorm
-from dlops.graph.movement import Upsample
 from dlops.vae.checkpoint import Shape
 from dlops.vae.layers import Filters, Layers, attention, channels, moments
 
@@ -160,23 +159,15 @@ class Wan(Layers):
 
     def _spread(self, block: str, x: Node, width: int, cell: Shape) -> Node:
         """Repeats each channel, and lays the copies out over cells, in `width` channels."""
-        copies, repeats = self._ratio(block, width * math.prod(cell), channels(x)), [1, 1, 1]
-        for axis in (2, 1, 0):  # along the last axes, the copies are those of an upsample
-            if copies % cell[axis]:
-                break
-            copies, repeats[axis] = copies // cell[axis], cell[axis]
-        x, (batch, _, *space) = Upsample((1, copies, 1, 1, 1))(x), x.shape
-        taken = [size // count for size, count in zip(cell, repeats, strict=True)]
-        if math.prod(taken) > 1:  # copied channels-last, as the next layer reads it
-            x = build.reshape(build.permute(x, (0, 2, 3, 4, 1)), (batch, *space, width, *taken))
-            x = build.permute(x, (0, 1, 5, 2, 6, 3, 7, 4))
-            if self.is_still:
-                x, taken[0] = build.narrow(x, 2, taken[0] - 1, 1), 1
-            grown = (size * count for size, count in zip(space, taken, strict=True))
-            x = build.permute(build.reshape(x, (batch, *grown, width)), (0, 4, 1, 2, 3))
+        batch, count, *space = x.shape
+        copies = self._ratio(block, width * math.prod(cell), channels(x))
+        x = build.reshape(x, (batch, count, 1, *space))
+        x = build.broadcast_to(x, (batch, count, copies, *space))
+        x = build.reshape(x, (batch, width, *cell, *space))
         if self.is_still:
-            return build.upsample(x, (1, *repeats[1:]))
-        x = build.upsample(x, repeats)
+            x, cell = build.narrow(x, 2, cell[0] - 1, 1), (1, *cell[1:])
+        grown = (size * factor for size, factor in zip(space, cell, strict=True))
+        x = build.reshape(build.permute(x, build.shuffle_axes(3)), (batch, width, *grown))
         return build.narrow(x, 2, cell[0] - 1, x.shape[2] - cell[0] + 1)
 
     def _averaged(self, block: str, x: Node, width: int, cell: Shape) -> Node:

@@ -11,7 +11,8 @@ from support import DTYPES, require_targets
 from dlops.graph import build, interpret, layers, optimise, to_program
 from dlops.graph.build import apply
 from dlops.graph.precision import TF32
-from dlops.graph.rules import winograd
+from dlops.graph.rules import absorb, winograd
+from dlops.graph.tiling import fitting
 
 CAUSAL = [(2, 0), (1, 1), (1, 1)]
 
@@ -44,7 +45,16 @@ def cached_video(make, channels, size):
     return [make.conv(joined, padding=(0, 1, 1)), build.narrow(x, 2, 1, 2)]
 
 
-MODELS = (two_image_layers, replicated_video, cached_video)
+def framed_video(make, channels, size):
+    """As LTX-2's layers: a norm of the last axis, between repeats of the outer frames."""
+    last = build.permute(make.input(1, channels, 3, size, size), (0, 2, 3, 4, 1))
+    x = build.permute(build.normalise(last, [-1], 1e-4, centred=False), (0, 4, 1, 2, 3))
+    x = apply("silu", x)
+    clip = build.concat([build.narrow(x, 2, 0, 1), x, build.narrow(x, 2, 2, 1)], 2)
+    return [make.conv(build.pad(clip, [(1, 1), (1, 1)], "reflect"), padding=0)]
+
+
+MODELS = (two_image_layers, replicated_video, cached_video, framed_video)
 
 
 def graph_of(model, channels, size, dtype="bfloat16"):
@@ -126,6 +136,26 @@ def test_a_cache_that_is_read_late_takes_no_copy_of_its_own(narrow_counts_as_wid
         for precision in (None, "exact")
     ]
     assert copies[0] == copies[1] - 1
+
+
+@pytest.mark.parametrize("frames", [2, 4])
+def test_strips_of_a_layer_with_a_cache_take_their_norm(monkeypatch, narrow_counts_as_wide, frames):
+    monkeypatch.setattr(fitting.Fitter, "_exact", None)
+    monkeypatch.setattr(absorb, "_WIDE", 8)
+    make, caches = Maker(dtype="bfloat16"), []
+    x = make.conv(make.input(1, 1, frames, 96, 16), 8)
+    for _ in range(2):
+        x = rms_norm(make, x)
+        caches.append(build.narrow(x, 2, frames - 2, 2))
+        x = make.conv(build.concat([make.input(1, 8, 2, 96, 16), x], 2), padding=(0, 1, 1))
+    program = to_program(make.graph(make.conv(x, 1), *caches), in_place={1: 1, 2: 2})
+    inputs = [each.astype(DTYPES["bfloat16"]) for each in make.arguments()]
+    budget = int(0.6 * program.explain(*inputs).peak_bytes)
+    steps = [step.op for step in program.explain(*inputs, memory_budget=budget).steps]
+    assert steps.count("fused_conv") >= 4
+    whole = program(*(each.copy() for each in inputs))
+    for y, expected in zip(program(*inputs, memory_budget=budget), whole, strict=True):
+        np.testing.assert_allclose(y.astype(float), expected.astype(float), atol=0.03)
 
 
 def test_a_layer_stays_exact_unless_a_norm_feeds_it_alone():

@@ -94,6 +94,13 @@ def test_random_dense_transposes(gpu):
         check(gpu, data, canaried(0 * data, (0, 2, 1), (1, 0, 0)))
 
 
+@pytest.mark.parametrize("gap", [2, 4])
+def test_interleaved_channels_are_spread_over_cells(device, gap):
+    cells = values((3, 5, 1, 24, gap), "bfloat16").transpose(0, 4, 1, 2, 3)
+    source = np.broadcast_to(cells, (3, gap, 5, 2, 24))
+    check(device, source, canaried(0 * source, None, (1, 0, 0, 0, 0)))
+
+
 def test_every_bit_pattern_survives(gpu):
     patterns = np.arange(1 << 16, dtype=np.uint16).reshape(256, 256)
     for order in [(0, 1), (1, 0)]:

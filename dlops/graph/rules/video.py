@@ -62,7 +62,7 @@ def _repeats(part: Node, x: Node, axis: int, at: Dim) -> bool:
     """Whether the part is nothing but copies of one slice of x."""
     while isinstance(part.op, Broadcast | Upsample) and part.x.rank == part.rank:
         part = part.x
-    return part.op == Slice(axis, at, 1) and part.x is x
+    return x.shape[axis] == 1 if part is x else part.op == Slice(axis, at, 1) and part.x is x
 
 
 def recognise_replication(node: Node, alone: Alone) -> Node | None:

@@ -46,9 +46,9 @@ def _is_cache_only(norm: Node, others: list[Node | None]) -> bool:
 
 
 def _reader(conv: Node, graph: Graph) -> Node:
-    """What first reads the convolution's input: itself, its pad, or what adds earlier frames."""
+    """What first reads the convolution's input: itself, a pad, or what adds earlier frames."""
     reader = conv
-    for kind in (Pad, Concat):
+    for kind in (Pad, Pad, Concat):
         if isinstance(reader.x.op, kind) and len(graph.users[reader.x]) == 1:
             reader = reader.x
     return reader
@@ -67,7 +67,7 @@ def _norm_of(conv: Node, graph: Graph) -> Node | None:
 
 
 def _joined(conv: Node, norm: Node) -> Node | None:
-    for rule in absorb.with_pad, absorb.with_history:
+    for rule in absorb.with_pad, absorb.with_pad, absorb.with_history:
         conv = (conv.x is not norm and rule(conv)) or conv
     op = norm.op
     if conv.x is not norm or (isinstance(op, GroupNorm) and "history" in conv.inputs):
