@@ -56,11 +56,11 @@ class Region:
         """
         state, given = self._survey(module), Survey((args, kwargs))
         own = state.survey
-        leaves = own.leaves() + (arguments := given.leaves())
+        leaves = own.leaves() + given.leaves()
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
             raise UntraceableError(GRADIENTS)
         # An argument may be one of the module's own tensors or lists.
-        shared = _shared(arguments + given.containers, state.places)
+        shared = _shared(given.leaves() + given.containers, state.places)
         key = state.key, (given.fingerprint, shared, _switches(), session.budget is None, unread)
         objects, containers = own.objects + given.objects, own.containers + given.containers
         if (trace := self._traces.get(key)) is None:
