@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product as pairs_of
 from typing import NamedTuple
 
+from dlops.graph.gradients import ChannelSum, ConvGradient, NormGradient
 from dlops.graph.layers import Attention, Conv, ConvTranspose, MatMul, Mean, Norm, Statistics
 from dlops.graph.movement import (
     Arrange,
@@ -130,8 +131,10 @@ def memory_orders(graph: Graph, given: Mapping[Node, Order] | None = None) -> di
                 orders[node], leader = given[node], node
             case Input(order=order):
                 orders[node] = order or row_major(node.rank)
-            case Conv() | ConvTranspose():
+            case Conv() | ConvTranspose() | ConvGradient():
                 orders[node], leader = channels_last(node.rank), node
+            case NormGradient(is_vector=is_vector):
+                orders[node], leader = (0,) if is_vector else orders[node.x], node
             case Concat() | Pad() if _feeds_conv(node, graph):  # its copies transpose for free
                 orders[node], leader = channels_last(node.rank), node
             case Arrange(order):
@@ -151,7 +154,7 @@ def memory_orders(graph: Graph, given: Mapping[Node, Order] | None = None) -> di
                 leader = max(node.operands, key=lambda x: (_extents(x), x in settled))
                 added = node.rank - leader.rank
                 orders[node] = (*range(added), *(added + axis for axis in orders[leader]))
-            case _ if leader is None or isinstance(node.op, Statistics):
+            case _ if leader is None or isinstance(node.op, Statistics | ChannelSum):
                 orders[node] = row_major(node.rank)
             case _:
                 orders[node] = orders[node.x]
@@ -238,10 +241,14 @@ def homes(graph: Graph, orders: Mapping[Node, Order], outputs: Collection[int]) 
             offer(node.x, Home(node, 0, tuple(node.op.axes[axis] for axis in home.order)))
             if node.x in found and found[node.x].user is node:
                 found[node] = home
+        elif isinstance(node.op, Reshape) and _is_lone_vector(node, graph) and home.user is None:
+            offer(node.x, Home(node, 0, (0,)))
+            if node.x in found:
+                found[node] = home
         elif _writes_any_view(node) or (isinstance(node.op, Arrange) and home.user is None):
             agrees = _significant(orders[node], node.shape) == _significant(home.order, node.shape)
             # Convolutions and copies transpose as they write. Other readers would suffer for it.
-            transposes = isinstance(node.op, Conv | ConvTranspose | Concat)
+            transposes = isinstance(node.op, Conv | ConvTranspose | ConvGradient | Concat)
             if agrees or (transposes and len(graph.users[node]) == 1):
                 found[node] = home
 
@@ -254,6 +261,11 @@ def homes(graph: Graph, orders: Mapping[Node, Order], outputs: Collection[int]) 
             for index, part in enumerate(node.operands[first:], first):
                 offer(part, Home(node, index, order))
     return found
+
+
+def _is_lone_vector(reshape: Node, graph: Graph) -> bool:
+    """Whether it only adds axes of one cell to a vector, as a sum that keeps its axes does."""
+    return reshape.x.rank == _extents(reshape) == len(graph.users[reshape.x]) == 1
 
 
 def output_order(graph: Graph, index: int) -> Order:

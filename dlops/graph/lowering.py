@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from dlops.errors import InvalidValueError, UnsupportedError
-from dlops.graph import layers, movement
+from dlops.graph import gradients, layers, movement
 from dlops.graph.layout import can_fill, channels_last, reshaped, row_major
 from dlops.graph.nodes import Input, Node, Op
 from dlops.graph.placement import Placement
@@ -18,9 +18,10 @@ from dlops.ops.attention import scale_parameter
 from dlops.schema.options import ACTIVATIONS, PADDING_MODES, kind_and_slope
 
 _SHORT_ROW = 2048
+_FLOAT32 = 2 | 32 << 8 | 1 << 16  # DLPack's code, bits and lanes
 
 
-def _activation(op: layers.Activated) -> dict[str, Parameter]:
+def _activation(op: layers.Activated | gradients.NormGradient) -> dict[str, Parameter]:
     kind, slope = kind_and_slope(op.activation)
     return {
         "activation": ACTIVATIONS.index(kind),
@@ -127,10 +128,12 @@ class Lowering(Placement):
     def precision_of(self, node: Node) -> int:
         """As dlops.h numbers it."""
         return int(
-            isinstance(node.op, layers.NormalisedConv) or is_fast(self.precision, node.dtype)
+            isinstance(node.op, layers.NormalisedConv) or is_fast(self.precision, node.x.dtype)
         )
 
-    def geometry(self, op: layers.Conv | layers.ConvTranspose, node: Node) -> dict[str, Parameter]:
+    def geometry(
+        self, op: layers.Conv | layers.ConvTranspose | gradients.ConvGradient, node: Node
+    ) -> dict[str, Parameter]:
         before, after = zip(*op.padding, strict=True)
         window = {"stride": op.stride, "dilation": op.dilation, "before": before, "after": after}
         return {**window, "groups": op.groups, "precision": self.precision_of(node)}
@@ -165,6 +168,57 @@ class Lowering(Placement):
             "conv_transpose", tensors, output_padding=op.output_padding, **self.geometry(op, node)
         )
         return tensors["out"]
+
+    @lower.register
+    def _data_gradient(self, op: gradients.DataGradient, node: Node) -> Tensor:
+        tensors = self.read_all(node, weight=channels_last(node.rank))
+        shape: dict[str, Parameter] = {"input_ndim": node.rank, "input_shape": node.shape}
+        self.writer.call("conv_backward_data", tensors, **shape, **self.geometry(op, node))
+        return self.target(node)
+
+    @lower.register
+    def _weight_gradient(self, op: gradients.WeightGradient, node: Node) -> Tensor:
+        writer, tensors = self.writer, self.read_all(node)
+        options = self.geometry(op, node) if node.rank > 2 else {}
+        if node.rank == 2:  # its rows are the pixels of one image
+            for role in ("x", "dy"):
+                rows = writer.reshape(tensors[role], (1, *tensors[role].shape))
+                tensors[role] = writer.permute(rows, (0, 2, 1))
+            tensors["out"] = writer.reshape(tensors["out"], (*node.shape, 1))
+            options["precision"] = self.precision_of(node)
+        if node.dtype != node.x.dtype:
+            options["out_dtype"] = _FLOAT32
+        shape = tensors["out"].shape
+        writer.call(
+            "conv_backward_weight", tensors, weight_ndim=len(shape), weight_shape=shape, **options
+        )
+        return self.target(node)
+
+    @lower.register
+    def _norm_gradient(self, op: gradients.NormGradient, node: Node) -> Tensor:
+        """Writes the results of all nodes that share the call."""
+        users = filter(None, self.graph.users[node.x])
+        wanted = {vars(n.op)["result"]: n for n in users if gradients.share_a_call(node, n)}
+        tensors = {role: self.read(x) for role, x in node.inputs.items()}
+        for index in range(3 + ("residual" in node.inputs)):
+            if index in wanted:
+                result = self.tensors[wanted[index]] = self.target(wanted[index])
+            else:
+                unread = node.with_options(result=index)
+                order = (0,) if unread.rank == 1 else self.orders[node.x]
+                result = self.writer.new(unread.shape, unread.dtype, order)
+            tensors[f"out[{index}]"] = result
+        first, *others = (axis for axis in range(node.x.rank) if axis != op.axis)
+        for role, tensor in tensors.items():
+            if len(tensor.shape) > 1:
+                tensors[role] = self.writer.permute(tensor, (first, op.axis, *others))
+        name, options = "layer_norm_backward", {"eps": float(op.eps), **_activation(op)}
+        if isinstance(op, gradients.BatchNormGradient):
+            name, options["frozen_stats"] = "batch_norm_backward", int(op.frozen_stats)
+        elif isinstance(op, gradients.GroupNormGradient):
+            name, options["num_groups"] = "group_norm_backward", op.num_groups
+        self.writer.call(name, tensors, **options)
+        return self.tensors[node]
 
     @lower.register
     def _matmul(self, op: layers.MatMul, node: Node) -> Tensor:

@@ -211,6 +211,8 @@ class Placement:
     def place_within(self, whole: Node, index: int) -> Tensor:
         if isinstance(whole.op, movement.Permute):
             return self.writer.permute(self.targets[whole], movement.inverse(whole.op.axes))
+        if isinstance(whole.op, movement.Reshape):
+            return self.writer.reshape(self.targets[whole], whole.x.shape)
         if isinstance(whole.op, movement.Pad):
             return self.regions(whole.op, whole)[-1][1]
         assert isinstance(whole.op, movement.Concat)

@@ -1,4 +1,4 @@
-"""The kernel that evaluates an expression: one source for every family and type."""
+"""The kernels that evaluate an expression: one source for every family and type."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -25,7 +25,24 @@ class Elementwise(Config):
         return (Entry("evaluate", "Evaluate", threads=256),)
 
 
-_CONFIGS = (Elementwise(2), Elementwise(6), Elementwise(6, periodic=True))
+@dataclass(frozen=True)
+class Chain(Config):
+    """For long runs of whole vectors, where each step goes on from the last one's value."""
+
+    algorithm: ClassVar[str] = "elementwise_chain"
+    header: ClassVar[str] = "elementwise/chain.h"
+
+    def ops(self) -> tuple[str, ...]:
+        return ("elementwise",)
+
+    def label(self) -> str:
+        return self.algorithm
+
+    def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
+        return (Entry("evaluate", "EvaluateChain", threads=128),)
+
+
+_CONFIGS = (Elementwise(2), Elementwise(6), Elementwise(6, periodic=True), Chain())
 _PASSES = ("Calculate", "CalculatePeriodic")
 
 KERNEL_SETS = (KernelSet("elementwise", _CONFIGS, FAMILIES, type_erased=True),)

@@ -104,8 +104,11 @@ class NormBackwardConfig(TiledNormConfig):
 
     def entries(self, family: Family, dtype: str) -> tuple[Entry, ...]:
         sums_bytes = max(self.sums_bytes(dtype), 12 * self.threads) + 4 * self.threads
+        wide = self.pass_entry("wide_gradient_sums", "WideGradientSums", sums_bytes)
+        has_wide = size_of(dtype) == 2 and self.access != Access.PIXELS  # for a float32 dy
         return (
             self.pass_entry("gradient_sums", "GradientSums", sums_bytes),
+            *([wide] if has_wide else []),
             self.gradient_totals(),
             self.pass_entry("input_gradient", "InputGradient", 20 * self.threads),
         )

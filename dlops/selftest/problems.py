@@ -254,6 +254,12 @@ def _sines(dtype: str) -> Problem:
     return source.problem("elementwise", a=a, b=b, expression="a=sin(a);b=cos(b);a=mul(a,b)")
 
 
+def _chain(dtype: str) -> Problem:
+    source = _Source("chain", dtype, False)
+    a, b, c = source.tensor((3, 37, 40)), source.tensor((3, 1, 40)), source.tensor((3, 37, 40))
+    return source.problem("elementwise", a=a, b=b, c=c, expression="a=mul(a,b);a=sub(c,a)")
+
+
 def _example(op: Op, dtype: str, channels_last: bool) -> Problem:
     source = _Source("its example", dtype, channels_last)
     arguments = {
@@ -281,4 +287,4 @@ def problems(dtype: str) -> list[Problem]:
     covered = {"merge_stats", *(problem.op for problem in written)}
     others = [op for op in OPS.values() if op.name == op.kind and op.name not in covered]
     examples = [_example(op, dtype, last) for op in others for last in (True, False)]
-    return [*written, *examples, _sines(dtype)]
+    return [*written, *examples, _sines(dtype), _chain(dtype)]

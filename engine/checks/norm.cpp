@@ -33,18 +33,19 @@ Layout layout_of(const char* text, const Dims& shape) {
 // Binds a norm's tensors. Its kernels know no G axis, so each image's is folded into C.
 class Norm {
  public:
-  Norm(Checker& call, const dlops_params& base, int x_slot)
+  // With `wide_dy`, the first argument is float32.
+  Norm(Checker& call, const dlops_params& base, int x_slot, bool wide_dy = false)
       : call_(call),
         layout_(layout_of(base.layout, call.operand(x_slot).shape)),
         like_x_{call.operand(x_slot).dtype, layout_,
                 layout_.extents(call.operand(x_slot).shape, "x"), "that of x"},
-        order_(memory_order_of(call.input(0, like_x_))) {}
+        order_(memory_order_of(call.input(0, like_x(wide_dy)))) {}
 
   const Layout& layout() const { return layout_; }
   i64 channels() const { return like_x_.shape[kG] * like_x_.shape[kC]; }
   bool empty() const { return std::ranges::count(like_x_.shape, 0) > 0; }
 
-  View image(int slot) { return folded(call_.input(slot, like_x_), false); }
+  View image(int slot, bool wide = false) { return folded(call_.input(slot, like_x(wide)), false); }
   View image_result(int slot) { return folded(call_.result(slot, like_x_, order_), true); }
   View parameter(int slot) const { return call_.channel_input(slot, like_x_.dtype, channels()); }
 
@@ -90,6 +91,10 @@ class Norm {
   }
 
  private:
+  Expected like_x(bool wide) const {
+    return {wide ? DType::f32 : like_x_.dtype, layout_, like_x_.shape, like_x_.why};
+  }
+
   View folded(View view, bool is_result) {
     if (view.shape[kG] == 1 || empty()) return view;
     if (!view.groups_adjoin()) {
@@ -449,9 +454,14 @@ struct BatchNormBackwardOp {
   }
 
   static void check(const Params& params, Checker& call) {
-    Norm norm(call, params.base, DLOPS_BATCH_NORM_BACKWARD_X);
+    // A front end would allocate dx in dy's type, so the caller must bring it.
+    const bool wide_dy = params.frozen_stats && params.activation == Activation::none &&
+                         call.has(DLOPS_BATCH_NORM_BACKWARD_DX) &&
+                         !call.has(DLOPS_BATCH_NORM_BACKWARD_RESIDUAL) &&
+                         call.operand(DLOPS_BATCH_NORM_BACKWARD_DY).dtype == DType::f32;
+    Norm norm(call, params.base, DLOPS_BATCH_NORM_BACKWARD_X, wide_dy);
     Op op = call.parameters<Op>(norm.layout());
-    op.dy = norm.image(DLOPS_BATCH_NORM_BACKWARD_DY);
+    op.dy = norm.image(DLOPS_BATCH_NORM_BACKWARD_DY, wide_dy);
     op.x = norm.image(DLOPS_BATCH_NORM_BACKWARD_X);
     op.weight = norm.parameter(DLOPS_BATCH_NORM_BACKWARD_WEIGHT);
     op.bias = norm.parameter(DLOPS_BATCH_NORM_BACKWARD_BIAS);

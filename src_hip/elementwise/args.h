@@ -1,4 +1,4 @@
-// The arguments of the elementwise kernel.
+// The arguments of the elementwise kernels.
 #pragma once
 
 #include "elementwise/expression.h"
@@ -20,6 +20,29 @@ struct ElementwiseArgs {
   Tensor in[Expression::kTensors], out;
   Divisor row_threads, outer_extent[kOuterAxes];  // innermost first
   u32 outer_axes, row, threads;
+  Expression expression;
+};
+
+// The functions of the chain kernel. The others would make its code several times as long.
+DLOPS_SHARED_CODE constexpr bool is_light(Function function) {
+  using enum Function;
+  return function <= abs || function == sigmoid ||
+         (function >= relu && function <= leaky_relu && function != div);
+}
+
+// Every tensor is planes of rows of whole vectors. A step's sources are tensors, never targets.
+struct ChainArgs {
+  static constexpr int kThreads = 128, kWidth = 8, kTurns = 4;
+
+  struct Tensor {
+    void* data;
+    i32 row_stride, plane_stride;
+    DType dtype;
+  };
+
+  Tensor in[Expression::kTensors], out;
+  Divisor row_vectors, rows;
+  u32 vectors;
   Expression expression;
 };
 

@@ -126,6 +126,7 @@ struct GradientArgs {
   const Pair* group_means;  // of the same times the weight; null for frozen statistics
   u32 groups;
   u32 images_are_ready;  // as for NormalizeArgs
+  u32 is_only_pass;      // with frozen statistics, so that the first pass writes dx
 };
 
 struct GradientTotalsArgs {

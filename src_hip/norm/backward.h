@@ -12,11 +12,12 @@ namespace dlops::norm {
 
 // Walks a chunk, and calls visit(step, x - mean, dz) while the next step is being read. `set_up()`
 // fills `terms` while the first one is.
-template <bool kForwards, class Share, class OwnTerms, class SetUp, class Visit>
+template <bool kForwards, class Dy, class Share, class OwnTerms, class SetUp, class Visit>
 DLOPS_DEVICE void visit_gradients(const GradientArgs& args, const Share& tile,
                                   const OwnTerms* terms, const SetUp& set_up, const Visit& visit) {
   const Cursor x = tile.cursor(args.x), dy = tile.cursor(args.dy);
-  typename Share::Raw xs, dys;
+  typename Share::Raw xs;
+  typename Share::template RawOf<Dy> dys;
   const auto read = [&](u32 step) {
     tile.read_step(x, step, xs);
     tile.read_step(dy, step, dys);
@@ -34,16 +35,22 @@ DLOPS_DEVICE void visit_gradients(const GradientArgs& args, const Share& tile,
       centred[at] = xs[at] - terms[Share::owner(at)].mean;
       dz[at] = terms[Share::owner(at)].apply(xs[at]);
     }
-    tile.add_step(reread(args).residual, step_after(done), xs, dz);
-    const typename Share::Raw gradients = dys;
+    // A wider dy takes the registers that a residual and an activation would need.
+    constexpr bool kIsWide = sizeof(Dy) > sizeof(typename Share::T);
+    if constexpr (!kIsWide) tile.add_step(reread(args).residual, step_after(done), xs, dz);
+    const auto gradients = dys;
     if (done + 1 < args.walk.steps) read(step_after(done + 1));
-    pass_back(reread(args).activation, dz, gradients);
+    if constexpr (kIsWide) {
+      pass_each_back<Activation::none>(dz, gradients);
+    } else {
+      pass_back(reread(args).activation, dz, gradients);
+    }
     visit(step_after(done), centred, dz);
   }
 }
 
-template <class Config>
-struct GradientSums {
+template <class Config, class Dy>
+struct GradientSumsOf {
   using Args = GradientArgs;
   using Share = Tile<Config>;
 
@@ -61,7 +68,7 @@ struct GradientSums {
     const u32 block = block_number(args.walk.blocks);
     if (block >= args.walk.blocks.count) return;
     const Share tile(args.walk, block);
-    const Cursor dresidual = tile.cursor(args.out);
+    const Cursor out = tile.cursor(args.out);
     Terms terms[Share::kChannels];
     Pair sums[Share::kChannels] = {};
     const auto set_up = [&] {
@@ -71,13 +78,17 @@ struct GradientSums {
         return found.terms;
       });
     };
-    const auto add = [&](u32 step, const auto& centred, const auto& dz) {
+    const auto add = [&](u32 step, const auto& centred, auto& dz) {
       tile.for_present(step, [&](int at) {
         sums[Share::owner(at)] = sums[Share::owner(at)] + Pair{dz[at], dz[at] * centred[at]};
       });
-      if (reread(args).out.data != nullptr) tile.write_step(dresidual, step, dz);
+      if (reread(args).is_only_pass) {
+        DLOPS_UNROLL
+        for (int at = 0; at < Share::kStepElements; ++at) dz[at] *= terms[Share::owner(at)].scale;
+      }
+      if (reread(args).out.data != nullptr) tile.write_step(out, step, dz);
     };
-    visit_gradients<true>(args, tile, terms, set_up, add);
+    visit_gradients<true, Dy>(args, tile, terms, set_up, add);
 
     block_barrier();  // the sums take the terms' place
     tile.add_over_rows(shared.sums, sums);
@@ -87,6 +98,11 @@ struct GradientSums {
     }
   }
 };
+
+template <class Config>
+using GradientSums = GradientSumsOf<Config, typename Config::T>;
+template <class Config>
+using WideGradientSums = GradientSumsOf<Config, f32>;
 
 // Runs backwards, so that it begins with what the first pass left in cache.
 template <class Config>
@@ -132,7 +148,7 @@ struct InputGradient {
       }
       tile.write_step(dx, step, dz);
     };
-    visit_gradients<false>(args, tile, terms, set_up, write);
+    visit_gradients<false, typename Config::T>(args, tile, terms, set_up, write);
   }
 };
 

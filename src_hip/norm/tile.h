@@ -30,12 +30,14 @@ struct Tile {
   static constexpr bool kReadsVectors = kWritesVectors && kAccess != Access::transposing;
 
   // A step's elements as they were read, so that waiting for them can be put off.
-  struct Raw {
+  template <class Element>
+  struct RawOf {
     static constexpr int kWidth = kReadsVectors ? kElements : 1, kParts = kElements / kWidth;
-    Vector<T, kWidth> part[kTurns * kParts] = {};
+    Vector<Element, kWidth> part[kTurns * kParts] = {};
 
     DLOPS_DEVICE float operator[](int index) const { return part[index / kWidth][index % kWidth]; }
   };
+  using Raw = RawOf<T>;
   using Values = float[kStepElements];
 
   const Walk& walk;
@@ -94,23 +96,27 @@ struct Tile {
   }
   DLOPS_DEVICE Cursor cursor(const Operand& image) const { return cursor(image, frame); }
 
-  DLOPS_DEVICE static T* address(const Cursor& image, Position at, int owned) {
+  template <class Element = T>
+  DLOPS_DEVICE static Element* address(const Cursor& image, Position at, int owned) {
     char* const position = image.origin + at.row * image.row + at.pixel * image.pixel;
-    return reinterpret_cast<T*>(position + owned * image.owned_channel);
+    return reinterpret_cast<Element*>(position + owned * image.owned_channel);
   }
 
   // Leaves `raw` as it is if the position does not exist. The first channel stands in for a
   // missing one.
-  DLOPS_DEVICE void read(const Cursor& image, Position at, int turn, Raw& raw) const {
+  template <class Element>
+  DLOPS_DEVICE void read(const Cursor& image, Position at, int turn, RawOf<Element>& raw) const {
     if (!at.valid) return;
     DLOPS_UNROLL
     for (int part = 0; part < Raw::kParts; ++part) {
       const int owned = kWritesVectors || part == 0 || has_channel(part) ? part : 0;
-      raw.part[turn * Raw::kParts + part] = load_vector<Raw::kWidth>(address(image, at, owned));
+      raw.part[turn * Raw::kParts + part] =
+          load_vector<Raw::kWidth>(address<Element>(image, at, owned));
     }
   }
 
-  DLOPS_DEVICE void read_step(const Cursor& image, u32 step, Raw& raw) const {
+  template <class Element>
+  DLOPS_DEVICE void read_step(const Cursor& image, u32 step, RawOf<Element>& raw) const {
     DLOPS_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) read(image, position(step, turn), turn, raw);
   }

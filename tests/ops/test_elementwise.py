@@ -91,6 +91,44 @@ def test_random_expressions_use_their_registers_rightly(device):
         )
 
 
+@pytest.mark.parametrize("trial", range(6))
+def test_the_chain_kernel_reads_each_tensor_at_its_step(gpu, trial):
+    types = [np.float32, np.float16, ml_dtypes.bfloat16]
+    shapes = [(3, 23, 72), (3, 1, 72), (72,), (3, 23, 72)]
+    arrays = [
+        RANDOM.uniform(-2, 2, shape).astype(types[(trial + n) % 3])
+        for n, shape in enumerate(shapes)
+    ]
+    steps = [f"e=sub({RANDOM.choice([*'abcd'])},a)"]
+    for function in RANDOM.choice(["sub", "mul", "max", "add", "leaky_relu"], 3):
+        terms = RANDOM.permutation(["e", RANDOM.choice([*"abcde", ".5"])])
+        steps.append(f"e={function}({','.join(terms)})")
+    last = ("gelu", "silu", "gelu_tanh", "sigmoid", "relu", "abs")[trial]
+    expression = ";".join([*steps, f"e={last}(e)"])
+    expected, tensors = (
+        reference.elementwise(*arrays, expression=expression),
+        [*map(gpu.put, arrays)],
+    )
+    dlops.elementwise(*tensors, expression=expression, out=tensors[3], kernel="elementwise_chain")
+    assert_close(gpu.get(tensors[3]), expected, magnitude=16)
+
+
+@pytest.mark.parametrize(
+    ("columns", "expression", "is_chain"),
+    [
+        (64, "a=gelu(a)", True),
+        (64, "b=mul(a,2);a=add(a,b)", True),
+        (64, "b=mul(a,2);a=relu(a);a=add(a,b)", False),
+        (64, "a=log(a)", False),
+        (63, "a=gelu(a)", False),
+    ],
+)
+def test_long_chains_of_whole_vectors_take_the_chain_kernel(columns, expression, is_chain):
+    a = np.empty((1 << 19, 64), np.float16)[:, :columns]
+    plan = dlops.explain(dlops.elementwise, a, expression=expression, arch="sm_90a")
+    assert (plan.kernel == "elementwise_chain") == is_chain
+
+
 def test_in_place_and_cut_into_launches(device, monkeypatch):
     monkeypatch.setenv("DLOPS_OFFSET_LIMIT", "100")
     a, b = (RANDOM.standard_normal((7, 43)).astype(np.float16) for _ in range(2))

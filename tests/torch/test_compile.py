@@ -17,7 +17,7 @@ from torch.nn import functional as F  # noqa: E402
 from torch_forms import FORMS, Lambda, residual_net  # noqa: E402
 
 import dlops.torch  # noqa: E402, F401 (it names the back end in a checkout)
-from dlops.torch.compiler import partition  # noqa: E402
+from dlops.torch.compiler import backward, partition  # noqa: E402
 
 FREEZE = {"options": {"freeze": True}}
 
@@ -316,6 +316,118 @@ def test_training_under_autocast(place):
     ours, x = copy.deepcopy(model), images(place)
     cast = torch.autocast(place, torch.bfloat16)
     assert_same(steps(ours, cast(compiled(ours)), x), steps(model, cast(model), x), 0.1)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The ops of each program's first run."""
+    found, real = [], partition.Policy.build
+
+    def build(*arguments):
+        run, ops = real(*arguments), []
+        found.append(ops)
+
+        def watched(inputs):
+            steps = run.__self__.explain(*(x.detach() for x in inputs)).steps
+            ops[:] = [step.op for step in steps]
+            return run(inputs)
+
+        return watched
+
+    monkeypatch.setattr(partition.Policy, "build", build)
+    return found
+
+
+class _ScaledBlock(nn.Module):
+    """ConvNeXt's, with the float32 norm that autocast gives it on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.LayerNorm(8)
+        self.mlp = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+        self.scale = nn.Parameter(torch.linspace(-1, 2, 8))
+
+    def forward(self, x):
+        y = self.mlp(self.norm(self.conv(x).permute(0, 2, 3, 1).float()))
+        return x + y.permute(0, 3, 1, 2) * self.scale.view(1, -1, 1, 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_backward_pass_under_autocast_is_one_program(memory_format, dynamic, calls, place):
+    model = _ScaledBlock().to(place, memory_format=memory_format)
+    x = images(place, (4, 8, 6, 6)).contiguous(memory_format=memory_format)
+    stock, ours, cast = (
+        copy.deepcopy(model),
+        copy.deepcopy(model),
+        torch.autocast(place, torch.bfloat16),
+    )
+    exact, rounded = steps(model, model, x), steps(stock, cast(stock), x)
+    found = steps(ours, cast(compiled(ours, dynamic=dynamic)), x)
+    assert_same(found, rounded, 0.05)
+
+    def error(results):
+        pairs = zip(results[2], exact[2], strict=True)
+        return sum((own - wanted).norm() / wanted.norm() for own, wanted in pairs)
+
+    assert error(found) < 1.1 * error(rounded)
+    _, ops = calls
+    # The scale's and the activation's passes also sum the linear layers' biases.
+    assert (ops.count("batch_norm_backward"), ops.count("group_norm_stats")) == (2, 1)
+    assert ops.count("conv_backward_weight") == 3
+
+
+def test_a_norms_detour_through_float32_is_not_saved(place):
+    def body(net, x):
+        return net.layer_norm(x.float()).bfloat16() * 2
+
+    stock, saved = Lambda(body).to(place), []
+    ours, x = copy.deepcopy(stock), images(place, (5, 8)).bfloat16()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = steps(ours, compiled(ours), x)
+    assert {tensor.dtype for tensor in saved if tensor.shape == x.shape} == {torch.bfloat16}
+    assert_same(found, steps(stock, stock, x), 2e-2)
+
+
+@pytest.mark.parametrize("function", [F.relu, F.silu, F.gelu, nn.LeakyReLU(0.2, inplace=True)])
+def test_an_activations_derivative_sums_the_bias_before_it(function, calls, place):
+    def body(net, x):
+        y = function(F.conv_transpose2d(x, net.conv.weight, net.conv.bias, 2, 1, 1))
+        return function(net.conv(y))
+
+    assert_same_training(Lambda(body).to(place), images(place))
+    assert (calls[-1].count("batch_norm_backward"), calls[-1].count("group_norm_stats")) == (2, 0)
+
+
+def test_a_branchs_gradient_is_added_by_a_convolution(calls, place):
+    assert_same_training(Lambda(lambda net, x: net.conv(x) + x).to(place), images(place))
+    assert (calls[-1].count("conv"), calls[-1].count("conv_backward_data")) == (1, 0)
+
+
+def test_a_large_product_stays_on_torch(caplog, monkeypatch, place):
+    monkeypatch.setitem(backward._LARGEST_PRODUCT, place, 100)
+    assert_same_training(
+        nn.Linear(8, 8).to(place).bfloat16(), images(place, (5, 8)).bfloat16(), 0.05
+    )
+    assert on_torch(caplog) == ["mm"]
+
+
+def test_a_long_backward_pass_frees_its_saved_tensors_in_parts(programs, monkeypatch, place):
+    monkeypatch.setattr(backward, "_LEAST_PART_BYTES", 0)
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(12))).to(place)
+    assert_same_training(model, images(place))
+    assert 5 <= len(programs) <= 8
+
+
+def test_training_in_bfloat16(place):
+    assert_same_training(residual_net().to(place).bfloat16(), images(place).bfloat16(), 0.15)
+
+
+def test_gradients_that_no_program_holds_are_the_same(monkeypatch, place):
+    monkeypatch.setattr(partition._Step, "_make", lambda step, inputs: step._interpret)
+    assert_same_training(
+        nn.Sequential(residual_net()[:-1], _ScaledBlock()).to(place), images(place)
+    )
 
 
 @torch.no_grad()

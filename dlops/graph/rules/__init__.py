@@ -1,7 +1,17 @@
 """Every rule, in the order in which they apply. A new fusion is one function, and one line here."""
 
 from dlops.graph.nodes import Graph
-from dlops.graph.rules import absorb, attention, epilogues, fold, means, recognise, simplify, video
+from dlops.graph.rules import (
+    absorb,
+    attention,
+    backward,
+    epilogues,
+    fold,
+    means,
+    recognise,
+    simplify,
+    video,
+)
 from dlops.graph.rules.regions import fuse_pointwise, nest_concats
 from dlops.graph.rules.rewriting import Rule, rewrite
 
@@ -29,6 +39,10 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         video.restack,
         video.recognise_replication,
         video.join_upsamples,
+        backward.keep_sums_wide,
+        backward.sum_before_views,
+        backward.join_gradients,
+        backward.apply_before_broadcasting,
     ),
     (
         fold.fold_batch_norm,
@@ -49,6 +63,7 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         epilogues.sink_permutes,
         epilogues.unpermute_norm,
         epilogues.sink_activation,
+        backward.join_channel_sum,
     ),
     (
         fold.fold_batch_norm_forward,
@@ -57,6 +72,8 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         means.add_up_short_means,
         epilogues.apply_before_reshaping,
         epilogues.spell_hardswish,
+        backward.spell_channel_sum,
+        backward.narrow_weight_gradient,
     ),
     (epilogues.join_statistics,),
 )

@@ -18,7 +18,7 @@ from dlops.torch.dropin.aten import check_precision
 from dlops.torch.dropin.convs import has_tf32
 from dlops.torch.dropin.plans import require_torch
 
-from . import spelling, training
+from . import backward, spelling, training
 from .aten import MATMULS
 from .constants import fold
 from .nodes import aten, base_of, mutates, op_of, outputs, value
@@ -80,14 +80,12 @@ class _Compiler:
     def _rewrite(self, module: fx.GraphModule) -> None:
         self.settled = precision_for(module.graph, self.precision)
         tidy(module.graph)
-        training.rewrite(module.graph, self.precision)
+        training.rewrite(module.graph)
         module.recompile()
 
-    def _policy(self, visible: Sequence[Any], is_backward: bool = False) -> Policy:
+    def _policy(self, visible: Sequence[Any]) -> Policy:
         precision, left = self.settled
-        return Policy(
-            {*visible}, is_backward, left | (_LONG_SUMS if is_backward else {}), precision
-        )
+        return Policy({*visible}, False, left, precision)
 
     def inference(self, module: fx.GraphModule, _: Any) -> Boxed:
         self._rewrite(module)
@@ -105,7 +103,12 @@ class _Compiler:
         return _runner(module, self._policy(outputs(module.graph)[: self.user_outputs]), [])
 
     def backward(self, module: fx.GraphModule, _: Any) -> Boxed:
-        return _runner(module, self._policy(outputs(module.graph), is_backward=True), [])
+        graph, (precision, left) = module.graph, self.settled
+        backward.claim(graph)
+        policy = backward.BackwardPolicy(
+            {*outputs(graph)}, True, left | _LONG_SUMS, precision, backward.cuts(graph)
+        )
+        return _runner(module, policy, [])
 
 
 def _unwritten_weights(graph: fx.Graph) -> list[int]:

@@ -16,7 +16,18 @@ from dlops.graph.pointwise import Pointwise
 from dlops.graph.sizes import Dim
 
 from .aten import TRANSLATIONS, NoProgramError, require
-from .nodes import TYPES, Order, aten, is_served, is_view, op_of, order_of, value
+from .nodes import (
+    TYPES,
+    Order,
+    aten,
+    first_result,
+    fixed,
+    is_served,
+    is_view,
+    op_of,
+    order_of,
+    value,
+)
 
 MOST_AXES = 6  # of a program's inputs and outputs
 
@@ -99,14 +110,14 @@ class Importer:
             return self._size(node)
         if node in self.constants:
             self._read[node] = self._constant(self.constants[node])
-        elif is_view(node) and is_served(_first(value(node))):
+        elif is_view(node) and is_served(first_result(value(node))):
             try:
                 self.view(node)
             except NoProgramError:
                 if not isinstance(value(node), torch.Tensor) or self._is_inside(node):
                     raise
                 return self.add_input(node)
-        elif isinstance(value(node), torch.Tensor) and 0 in _fixed(value(node).shape):
+        elif isinstance(value(node), torch.Tensor) and 0 in fixed(value(node).shape):
             self._read[node] = build.constant(np.zeros(0))  # that `cat` leaves out
         else:
             require(not self._is_inside(node), f"it reads {_describe(value(node))}")
@@ -134,14 +145,14 @@ class Importer:
     def _translate(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
             return self.operand(node.all_input_nodes[0])[node.args[1]]
-        traced, translate = value(node), TRANSLATIONS.get(op_of(node))
+        traced, translate = value(node), node.meta.get("translation", TRANSLATIONS.get(op_of(node)))
         require(translate, "dlops has no such op")
-        require(is_served(_first(traced)), f"it gives {_describe(_first(traced))}")
+        require(is_served(first_result(traced)), f"it gives {_describe(first_result(traced))}")
         for each in node.all_input_nodes:
             if isinstance(x := value(each), torch.Tensor):
-                here = x.device == _first(traced).device or each in self.constants
+                here = x.device == first_result(traced).device or each in self.constants
                 require(here, "it reads from another device")
-                is_empty = 0 in _fixed(x.shape)
+                is_empty = 0 in fixed(x.shape)
                 require(not is_empty or op_of(node) is aten.cat, "it reads an empty tensor")
                 if here and not isinstance(self.constants.get(each), torch.Tensor):
                     self.operand(each)  # whose sizes the other arguments may need
@@ -175,8 +186,8 @@ class Importer:
             else:
                 self._learn(size.node.expr, own)
         # Where torch knows that an extent is fixed, as after a slice, so must the program.
-        fixed = _fixed(traced.shape)
-        shape = tuple(own if n is None else n for own, n in zip(result.shape, fixed, strict=True))
+        extents = fixed(traced.shape)
+        shape = tuple(own if n is None else n for own, n in zip(result.shape, extents, strict=True))
         return result if shape == result.shape else build.reshape(result, shape)
 
     def _retype(self, result: Node, dtype: str, node: fx.Node) -> Node:
@@ -216,14 +227,6 @@ class Importer:
         fold = _FOLDS.get(type(expression).__name__)
         require(fold, "a size does not follow from its tensors")
         return functools.reduce(fold, map(self.evaluate, expression.args))  # type: ignore[arg-type]
-
-
-def _first(traced: Any) -> Any:
-    return traced[0] if isinstance(traced, list | tuple) and traced else traced
-
-
-def _fixed(shape: Sequence[Any]) -> list[int | None]:
-    return [n if isinstance(n, int) else n.node.maybe_as_int() for n in shape]
 
 
 def _describe(traced: Any) -> str:

@@ -1,6 +1,7 @@
 """Questions about the nodes of a functional ATen graph."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,13 @@ def value(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def first_result(traced: Any) -> Any:
+    """Of a traced value. A backward op gives None for a gradient that nobody wants."""
+    if not isinstance(traced, list | tuple):
+        return traced
+    return next((each for each in traced if each is not None), traced)
+
+
 def source(node: fx.Node) -> fx.Node:
     first: Any = node.args[0]
     return first  # type: ignore[no-any-return]
@@ -45,6 +53,13 @@ def is_size(node: fx.Node) -> bool:
     """Arithmetic on sizes, which has no effect and reads no tensor's values."""
     reads = op_of(node) in (aten._local_scalar_dense, aten.item) or node.target is operator.getitem
     return node.op == "call_function" and isinstance(value(node), torch.SymInt) and not reads
+
+
+def converts(node: fx.Node, given: torch.dtype, result: torch.dtype) -> bool:
+    if op_of(node) not in (aten._to_copy, torch.ops.prims.convert_element_type):
+        return False
+    old, new = value(source(node)), value(node)
+    return (old.dtype, new.dtype, old.device) == (given, result, new.device)
 
 
 def base_of(node: fx.Node) -> fx.Node:
@@ -76,6 +91,10 @@ def outputs(graph: fx.Graph) -> list[Any]:
 def hint(size: Any) -> int:
     """A size's value in the traced call. Reading it adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 2)
+
+
+def fixed(shape: Sequence[Any]) -> list[int | None]:
+    return [n if isinstance(n, int) else n.node.maybe_as_int() for n in shape]
 
 
 def order_of(x: torch.Tensor) -> Order:

@@ -18,7 +18,7 @@ from dlops.graph import Graph, to_program
 
 from .aten import NoProgramError, require
 from .importer import MOST_AXES, Importer
-from .nodes import Order, aten, is_size, is_view, mutates, op_of, order_of, value
+from .nodes import Order, aten, first_result, is_size, is_view, mutates, op_of, order_of, value
 from .strides import is_tolerant, restrider, shows_strides, torch_target
 
 log = logging.getLogger("dlops")
@@ -106,7 +106,8 @@ class Partition:
 
     def _try(self, node: fx.Node) -> str | None:
         try:
-            require(op_of(node) not in self.policy.left_to_torch, self._excuse(node))
+            is_left = op_of(node) in self.policy.left_to_torch and "translation" not in node.meta
+            require(not is_left, self._excuse(node))
             require(op_of(node) is not aten._log_softmax, "torch's takes one pass")
             traced = value(node)
             require(getattr(traced, "ndim", 0) <= MOST_AXES, f"it has over {MOST_AXES} axes")
@@ -176,8 +177,7 @@ class Partition:
 
 
 def _device(node: fx.Node) -> torch.device | None:
-    traced = value(node)
-    return getattr(traced[0] if isinstance(traced, tuple | list) else traced, "device", None)
+    return getattr(first_result(value(node)), "device", None)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The steps of training that no program holds: batch statistics, and gradients.
+"""The norms of training: batch statistics, and gradients.
 
 A norm's backward op takes over the derivative of the activation after it, and calculates its own
 statistics. The forward pass then has less to save, and its programs can fuse. Each rewrite puts a
@@ -16,10 +16,10 @@ from torch import fx
 
 import dlops
 from dlops.schema.options import Activation
-from dlops.torch.dropin import convs
 from dlops.torch.dropin.slower import WIDEST_ROW
 
-from .nodes import aten, is_served, op_of, results, source, value
+from . import gradients
+from .nodes import aten, converts, is_served, op_of, results, source, value
 
 Tensor = torch.Tensor
 _LAST_AXIS = {2: "NC", 3: "NWC", 4: "NHWC", 5: "NDHWC"}
@@ -44,9 +44,9 @@ def batch_norm(
     return *found, mean, var
 
 
-def _as_traced(gradients: Sequence[Tensor], types: Sequence[Any]) -> tuple[Tensor, ...]:
+def _as_traced(found: Sequence[Tensor], types: Sequence[Any]) -> tuple[Tensor, ...]:
     """A type is None for a gradient that nobody wants."""
-    pairs = zip_longest(gradients, types)
+    pairs = zip_longest(found, types)
     return tuple(x if dtype in (None, x.dtype) else x.to(dtype) for x, dtype in pairs)
 
 
@@ -79,22 +79,19 @@ def layer_norm_backward(
     return _as_traced(found, types)
 
 
-def convolution_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, *rest: Any, precision: str | None
-) -> Any:
-    _, stride, padding, dilation, transposed, extra, groups, wanted = rest
-    geometry = (*stride,), (*padding,), (*dilation,), transposed, (*extra,), groups
-    found = convs.backward(dy, x, weight, geometry, wanted, precision)
-    return (
-        aten.convolution_backward.default(dy, x, weight, *rest) if isinstance(found, str) else found
-    )
+# Each with its translation. The function itself runs where no program can hold it.
+GRADIENTS: dict[Any, Any] = {
+    batch_norm_backward: gradients.batch_norm,
+    group_norm_backward: gradients.group_norm,
+    layer_norm_backward: gradients.layer_norm,
+}
 
 
-def rewrite(graph: fx.Graph, precision: str | None) -> None:
+def rewrite(graph: fx.Graph) -> None:
     """For the graph of both passes, or for one of a forward pass alone."""
     for node in [*graph.nodes]:
         if op_of(node) is aten.convolution_backward:
-            _replace(node, convolution_backward, node.args, precision=precision)
+            node.meta["translation"] = gradients.convolution
         elif op_of(node) in _NORMS and _is_served_norm(node):
             _NORMS[op_of(node)](node)
     graph.eliminate_dead_code()
@@ -206,11 +203,30 @@ def _backward_of(norm: fx.Node, op: Any) -> tuple[bool, fx.Node | None]:
     return found is None or (len(users) == 1 and op_of(found) is op), found
 
 
+def _narrowed(backward: fx.Node, tail: _Tail, x: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """dy and x, without the detour through float32 that autocast gives a norm.
+
+    The backward op computes in float32 anyway. The forward pass then saves the narrow x.
+    """
+    dx, wide = results(backward).get(0), torch.float32
+    if dx is None or len(dx.users) != 1 or tail.residual is not None:
+        return tail.dy, x
+    (rounded,) = dx.users
+    for dtype in (torch.bfloat16, torch.float16):
+        if converts(rounded, wide, dtype) and all(converts(n, dtype, wide) for n in (tail.dy, x)):
+            dx.meta["val"] = value(rounded)
+            backward.meta["val"] = (value(rounded), *value(backward)[1:])
+            rounded.replace_all_uses_with(dx)
+            return source(tail.dy), source(x)
+    return tail.dy, x
+
+
 def _replace_backward(
     backward: fx.Node, function: Any, tail: _Tail, tensors: Sequence[Any], **options: Any
 ) -> None:
+    arguments = *_narrowed(backward, tail, tensors[0]), *tensors[1:]
     types = tuple(getattr(traced, "dtype", None) for traced in value(backward))
-    arguments = tail.dy, *tensors
+    backward.meta["translation"] = GRADIENTS[function]
     _replace(backward, function, arguments, types=types, activation=tail.activation, **options)
     if tail.residual is not None and tail.derivative is not None:
         # The derivative is the residual's gradient, which the backward op now gives.
@@ -239,6 +255,10 @@ def _batch_norm(norm: fx.Node) -> None:
         replace = partial(_replace_backward, backward, batch_norm_backward, tail)
         replace((x, weight, bias), eps=eps, residual=tail.residual, **stats)
     if trains:
+        # The statistics have the types that dlops gives them, whatever torch's would be.
+        types = None, torch.float32, torch.float32, value(mean).dtype, value(var).dtype
+        for index, node in results(norm).items():
+            node.meta["val"] = value(node).to(types[index] or value(node).dtype)
         fused = {"activation": tail.activation, "residual": tail.residual}
         _replace(
             norm, batch_norm, (x, weight, bias, mean, var), momentum=momentum, eps=eps, **fused

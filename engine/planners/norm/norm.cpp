@@ -95,11 +95,14 @@ struct Gradients {
 
 void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
   const Access access = access_of(builder);
+  const bool is_wide = op.dy.dtype != op.x.dtype;
+  if (is_wide && access == Access::pixels) decline("dy is wider than x");
   const Images images = arranged({op.x, ordered_like(builder, op.dy, op.x),
                                   ordered_like(builder, op.residual, op.x), op.dresidual, op.dx},
                                  norm.scope, access);
   const Pass pass = plan_pass(builder, images);
   const PartialSums sums(builder, images, pass);
+  const bool is_only_pass = op.frozen_stats && !op.dresidual;  // dx needs none of the sums
   const auto launch = [&](const char* role, const View& dy, const View& residual, const View& out,
                           Activation activation, Buffer group_means, bool images_are_ready) {
     const View x = images.views[0];
@@ -113,7 +116,8 @@ void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
                             sums.layout(),
                             nullptr,
                             static_cast<u32>(norm.groups),
-                            images_are_ready};
+                            images_are_ready,
+                            is_only_pass};
     const double seconds = pass.seconds * Images{{x, dy, residual, out}}.bytes() / images.bytes();
     builder.launch(role, grid_of(pass.walk.blocks), seconds, args,
                    [=](GradientArgs& bound, const RunContext& context) {
@@ -129,11 +133,12 @@ void differentiate(Builder& builder, const Gradients& op, const Norm& norm) {
 
   const View &dy = images.views[1], &residual = images.views[2];
   const View &dresidual = images.views[3], &dx = images.views[4];
-  launch("gradient_sums", dy, residual, dresidual, norm.activation, {}, false);
+  launch(is_wide ? "wide_gradient_sums" : "gradient_sums", dy, residual,
+         is_only_pass ? dx : dresidual, norm.activation, {}, false);
   const Buffer group_means =
       add_gradient_totals(builder, sums, op.frozen_stats ? 0 : norm.groups, norm.weight, op.dweight,
                           op.dbias, op.means.buffer);
-  if (op.means) return;
+  if (op.means || is_only_pass) return;
   // The residual's gradient is dz. Where it was stored exactly, it spares one image to read.
   if (dresidual && (norm.activation == Activation::none || norm.activation == Activation::relu)) {
     launch("input_gradient", dresidual, {}, dx, Activation::none, group_means, false);
