@@ -347,6 +347,14 @@ def test_functions_fuse_into_expressions_that_one_launch_holds(make):
         assert len(node.op.steps) <= pointwise.MAX_STEPS
 
 
+def test_a_layer_takes_a_float32_bias_as_it_is(make):
+    x, weight, bias = (
+        build.convert(make.input(*s), "float16") for s in [(1, 3, 8), (2, 3, 3), (2,)]
+    )
+    *_, conv = work(make, build.conv(x, weight, bias), expected="Expression Expression Conv")
+    assert conv.inputs["bias"].dtype == "float32"
+
+
 def test_a_rounding_that_the_model_asks_for_stays(make):
     rounded = build.convert(apply("exp", make.input(4)), "float16")
     nodes = work(make, build.convert(rounded, "float32"), expected="Expression Expression")

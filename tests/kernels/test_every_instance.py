@@ -34,7 +34,12 @@ def test_on_the_host_model(arch, unit):
     build.compile_ahead([(unit, instance) for instance in instances])
     with device.stand_in.launches() as launches:
         assert_all_pass([registry[instance.name] for instance in instances], device)
-    symbols = {instance.symbol(entry) for instance in instances for entry in instance.entries}
+    symbols = {
+        instance.symbol(entry)
+        for instance in instances
+        for entry in instance.entries
+        if entry.role != "wide_gradient_sums"  # only programs reach it: see graph/test_backward.py
+    }
     assert symbols - {launch.symbol for launch in launches} == set()
 
 

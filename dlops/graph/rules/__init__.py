@@ -58,6 +58,7 @@ PHASES: tuple[tuple[Rule, ...], ...] = (
         recognise.narrow_layers,
         epilogues.join_weight,
         epilogues.join_bias,
+        epilogues.keep_bias_wide,
         epilogues.join_residual,
         epilogues.join_activation,
         epilogues.sink_permutes,

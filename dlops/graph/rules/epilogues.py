@@ -6,7 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from dlops.graph import build, compound
-from dlops.graph.layers import Activated, AxisNorm, Conv, ConvTranspose, GroupNorm, Norm, Statistics
+from dlops.graph.layers import (
+    Activated,
+    AxisNorm,
+    Conv,
+    ConvTranspose,
+    GroupNorm,
+    MatMul,
+    Norm,
+    Statistics,
+)
 from dlops.graph.movement import Concat, Permute, Reshape, inverse
 from dlops.graph.nodes import Node
 from dlops.graph.pointwise import (
@@ -66,6 +75,15 @@ def join_bias(node: Node, alone: Alone) -> Node | None:
         total = build.apply("add", layer.inputs["bias"], vector, dtype="float32")
         return layer.with_inputs(bias=total)
     return None
+
+
+def keep_bias_wide(node: Node, alone: Alone) -> Node | None:
+    """A layer adds its bias in float32, so autocast's conversion would only cost a launch."""
+    bias = node.inputs.get("bias")
+    if not isinstance(node.op, Conv | ConvTranspose | MatMul) or bias is None:
+        return None
+    is_rounded = function_of(bias) == "copy" and bias.x.dtype == "float32"
+    return node.with_inputs(bias=bias.x) if is_rounded else None
 
 
 def join_residual(node: Node, alone: Alone) -> Node | None:

@@ -256,7 +256,8 @@ def _batch_norm(norm: fx.Node) -> None:
         replace((x, weight, bias), eps=eps, residual=tail.residual, **stats)
     if trains:
         # The statistics have the types that dlops gives them, whatever torch's would be.
-        types = None, torch.float32, torch.float32, value(mean).dtype, value(var).dtype
+        buffers: Any = mean, var
+        types = None, torch.float32, torch.float32, *(value(each).dtype for each in buffers)
         for index, node in results(norm).items():
             node.meta["val"] = value(node).to(types[index] or value(node).dtype)
         fused = {"activation": tail.activation, "residual": tail.residual}
