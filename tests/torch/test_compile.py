@@ -352,6 +352,21 @@ class _ScaledBlock(nn.Module):
         return x + y.permute(0, 3, 1, 2) * self.scale.view(1, -1, 1, 1)
 
 
+@pytest.fixture(params=[False, True])
+def wide_sums(request):
+    """Gives the CPU's autocast the rule that a GPU's has for sums."""
+
+    def in_float32(x, dims, keepdim=False, *, dtype=None):
+        with torch._C._DisableAutocast():
+            return torch.sum(x, dims, keepdim, dtype=dtype or torch.float32)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if request.param:
+            library.impl("sum.dim_IntList", in_float32, "AutocastCPU")
+        yield
+
+
+@pytest.mark.usefixtures("wide_sums")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_a_backward_pass_under_autocast_is_one_program(memory_format, dynamic, calls, place):

@@ -18,12 +18,18 @@ from dlops.graph.rules.rewriting import Alone, either_way, number, values_of
 from dlops.graph.sizes import product
 
 
+def _is_total(node: Node) -> bool:
+    if isinstance(node.op, Permute | Reshape):
+        return _is_total(node.x)
+    return isinstance(node.op, WeightGradient | ChannelSum)
+
+
 def _unrounded(node: Node) -> Node | None:
     """The same views of a parameter's gradient, before that was rounded."""
     if isinstance(node.op, Permute | Reshape):
         return node.op(wide) if (wide := _unrounded(node.x)) else None
     rounds = function_of(node) == "copy" and node.x.dtype == "float32"
-    return node.x if rounds and isinstance(node.x.op, WeightGradient | ChannelSum) else None
+    return node.x if rounds and _is_total(node.x) else None
 
 
 def keep_sums_wide(node: Node, alone: Alone) -> Node | None:

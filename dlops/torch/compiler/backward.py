@@ -47,10 +47,12 @@ def _extents(node: fx.Node) -> tuple[int, ...]:
     return tuple(map(hint, value(node).shape))
 
 
-def scale_backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, axis: int) -> Any:
+def scale_backward(
+    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, axis: int, dtype: Any
+) -> Any:
     """The gradients of `x * weight`, where the weight varies along one axis."""
     others = [other for other in range(x.ndim) if other != axis]
-    return (dy * weight).to(x.dtype), (dy * x).sum(others, keepdim=True)
+    return (dy * weight).to(x.dtype), (dy * x).sum(others, keepdim=True, dtype=dtype)
 
 
 def _is_product(node: fx.Node) -> bool:
@@ -79,7 +81,7 @@ def _join_scale(total: fx.Node) -> None:
         if (first := min(dx, total)) < max(terms, scaled):  # its operands may come too late
             continue
         with dx.graph.inserting_before(first):
-            both = dx.graph.call_function(scale_backward, (dy, x, weight, axis))
+            both = dx.graph.call_function(scale_backward, (dy, x, weight, axis, value(total).dtype))
         both.meta = {"val": (value(dx), value(total)), "translation": gradients.scale}
         both.meta["tolerant"] = True
         for index, node in enumerate((dx, total)):
@@ -100,7 +102,9 @@ def _is_row_major(matrix: Any) -> bool:
 
 def _kept_axis(node: fx.Node) -> int | None:
     """The channels' axis, if the node sums over all others."""
-    if node.target is not aten.sum.dim_IntList or node.kwargs or not node.args[1]:
+    if node.target is not aten.sum.dim_IntList or not node.args[1]:
+        return None
+    if node.kwargs.get("dtype") not in (None, torch.float32):  # which a GPU's autocast asks for
         return None
     dims: Any = node.args[1]
     shape = value(source(node)).shape

@@ -53,11 +53,14 @@ def linear_weight(a: Node, b: Node) -> Node:
     return _rounded(op(b, build.swap_axes(a, 0, 1)), b)
 
 
-def channel_sum(axis: int, x: Node, dims: Sequence[int], keepdim: bool = False) -> Node:
-    """`aten.sum`, where only `axis` is left."""
+def channel_sum(
+    axis: int, x: Node, dims: Sequence[int], keepdim: bool = False, dtype: Any = None
+) -> Node:
+    """`aten.sum`, where only `axis` is left. Its `dtype` can only be float32."""
     summed = {dim % x.rank for dim in dims}
     shape = [1 if a in summed else n for a, n in enumerate(x.shape) if keepdim or a not in summed]
-    return build.reshape(_rounded(ChannelSum(axis)(x), x), shape)
+    total = ChannelSum(axis)(x)
+    return build.reshape(total if dtype else _rounded(total, x), shape)
 
 
 def _of_identity(x: Node, dy: Node, weight: Node | None, axis: int, kind: Any = None) -> Node:
@@ -73,7 +76,7 @@ def activation(kind: Any, axis: int, dy: Node, x: Node, *_: Any, **__: Any) -> N
     return _of_identity(x, dy, None, axis, kind)
 
 
-def scale(dy: Node, x: Node, weight: Node, axis: int) -> Results:
+def scale(dy: Node, x: Node, weight: Node, axis: int, dtype: Any) -> Results:
     dx = _of_identity(x, dy, build.reshape(weight, (x.shape[axis],)), axis)
     return [dx, build.along(dx.with_options(result=gradients.DWEIGHT), axis, x.rank)]
 
