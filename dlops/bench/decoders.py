@@ -193,13 +193,15 @@ def _under_budget(factor: int, gib: float, model: _Model, row: Row) -> None:
     z = session.machine.random((*leading, factor * height, factor * width), model.dtype)
     unsplit = functools.partial(model.ours, z)
     split = functools.partial(unsplit, memory_budget=int(gib * 2**30))
-    expected, unsplit_seconds, _ = once(session, unsplit)
-    result, seconds, row.scratch_bytes = once(session, split)
+    expected = [unsplit().float()]
+    row.beside["first call"] = Timing(once(session, split)[1])
+    row.scratch_bytes = once(session, split)[2]
     if factor == 1:
-        return model.race(row, "whole", unsplit, split, [expected.float()])
-    # Too long to repeat, so these two times include planning.
-    row.peers["whole"], row.ours[DLOPS] = Timing(unsplit_seconds), Timing(seconds)
-    session.check(row.ours[DLOPS], [result], [expected.float()], _TOLERANCE)
+        return model.race(row, "whole", unsplit, split, expected)
+    # Too long to repeat.
+    result, seconds, _ = once(session, split)
+    row.peers["whole"], row.ours[DLOPS] = Timing(once(session, unsplit)[1]), Timing(seconds)
+    session.check(row.ours[DLOPS], [result], expected, _TOLERANCE)
 
 
 Fill = Callable[[_Model, Row], None]

@@ -109,8 +109,7 @@ class WgmmaConv(Config):
         # One load of weights brings the written channels of a box. A dense axis has at most 64.
         box_channels = 64 if self.transposed else self.tile_channels // self.cluster
         phases = _phases(dtype, self.transposed)
-        # Only a tile of few channels waits for its loads, and gains from shorter ones.
-        half_rows = int(phases == 1 and self.tile_channels < 128)
+        half_rows = int(phases == 1)  # their maps take the place of a second phase
         derived = {"phases": phases, "box_channels": box_channels, "half_rows": half_rows}
         return (
             super().knobs(family, dtype) | derived | {"stages": 0, "weight_parts": 1, "planes": 1}

@@ -245,7 +245,10 @@ Pass plan_pixel_pass(const Builder& builder, const Images& images) {
   if (access_of(builder) == Access::strided) {
     const i64 limit = work.rows_adjacent ? ceil_div(work.threads, kAdjacentRows) : work.threads;
     const i64 columns = even_piece(work.columns, limit);
-    return divide(builder, images, work, columns, work.threads / columns, 1);
+    Pass pass = divide(builder, images, work, columns, work.threads / columns, 1);
+    // A whole block then shares each pixel, and waits at barriers for its sums.
+    if (!work.rows_adjacent) pass.seconds *= 3;
+    return pass;
   }
   // A pixel gets the fewest lanes whose registers hold it.
   const i64 tiles = builder.instance().knob("tiles"), limit = builder.instance().knob("columns");
