@@ -17,6 +17,10 @@ def assert_all_pass(kernels, device):
     assert not unpassed, "\n".join(map(str, unpassed))
 
 
+# No Python op reaches these entries. graph/test_backward.py and test_winograd.py run them.
+FOR_PROGRAMS = ("wide_gradient_sums", "thirds")
+
+
 @pytest.mark.model
 @pytest.mark.parametrize(
     ("arch", "unit"),
@@ -38,7 +42,7 @@ def test_on_the_host_model(arch, unit):
         instance.symbol(entry)
         for instance in instances
         for entry in instance.entries
-        if entry.role != "wide_gradient_sums"  # only programs reach it: see graph/test_backward.py
+        if entry.role not in FOR_PROGRAMS
     }
     assert symbols - {launch.symbol for launch in launches} == set()
 
