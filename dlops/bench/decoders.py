@@ -195,11 +195,10 @@ def _under_budget(factor: int, gib: float, model: _Model, row: Row) -> None:
     split = functools.partial(unsplit, memory_budget=int(gib * 2**30))
     expected = [unsplit().float()]
     row.beside["first call"] = Timing(once(session, split)[1])
-    row.scratch_bytes = once(session, split)[2]
+    result, seconds, row.scratch_bytes = once(session, split)
     if factor == 1:
         return model.race(row, "whole", unsplit, split, expected)
     # Too long to repeat.
-    result, seconds, _ = once(session, split)
     row.peers["whole"], row.ours[DLOPS] = Timing(once(session, unsplit)[1]), Timing(seconds)
     session.check(row.ours[DLOPS], [result], expected, _TOLERANCE)
 

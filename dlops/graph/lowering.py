@@ -16,9 +16,9 @@ from dlops.graph.sizes import Dim, maximum, product
 from dlops.graph.writer import Parameter, Tensor
 from dlops.ops.attention import scale_parameter
 from dlops.schema.options import ACTIVATIONS, PADDING_MODES, kind_and_slope
+from dlops.schema.views import dtype_code
 
 _SHORT_ROW = 2048
-_FLOAT32 = 2 | 32 << 8 | 1 << 16  # DLPack's code, bits and lanes
 
 
 def _activation(op: layers.Activated | gradients.NormGradient) -> dict[str, Parameter]:
@@ -187,7 +187,7 @@ class Lowering(Placement):
             tensors["out"] = writer.reshape(tensors["out"], (*node.shape, 1))
             options["precision"] = self.precision_of(node)
         if node.dtype != node.x.dtype:
-            options["out_dtype"] = _FLOAT32
+            options["out_dtype"] = dtype_code("float32")
         shape = tensors["out"].shape
         writer.call(
             "conv_backward_weight", tensors, weight_ndim=len(shape), weight_shape=shape, **options

@@ -48,7 +48,8 @@ class RowSteps {
 
     const i64 strips_of_sample = std::ssize(strips) / conv_.out.shape[kN];
     if (fused_.output_stats.stats) {
-      moments_ = builder_.scratch(strips_of_sample * builder_.device().compute_units * kBlockBytes);
+      moments_ = builder_.scratch(strips_of_sample * builder_.device().compute_units *
+                                  hopper::kBlockMomentBytes);
     }
     for (i64 sample = 0; sample < conv_.out.shape[kN]; ++sample) {
       i64 blocks = 0;
@@ -57,15 +58,14 @@ class RowSteps {
         const StripSource source(fused_, measures_, strip, 1);
         const View planes = planes_of(strip, source.frames);
         spread(source, planes);
-        blocks += multiply(strip, source, planes, advanced(moments_, blocks * kBlockBytes));
+        blocks +=
+            multiply(strip, source, planes, advanced(moments_, blocks * hopper::kBlockMomentBytes));
       }
       if (fused_.output_stats.stats) merge(sample, blocks);
     }
   }
 
  private:
-  static constexpr i64 kBlockBytes = hopper::kBlockMomentBytes;
-
   double waves_of_pixel() const {
     const hopper::TileShape tile(builder_.instance(), DType::f16);
     const i64 clusters = builder_.device().compute_units / tile.cluster;
